@@ -1,0 +1,1 @@
+"""Ready-made policies, each written against the public API of `pipeline` alone."""
