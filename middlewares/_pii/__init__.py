@@ -1,0 +1,1 @@
+"""The parts that `find_pii`, `redact` and `mask` share."""

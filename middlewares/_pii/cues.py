@@ -1,0 +1,81 @@
+"""What the words around a number say that it is."""
+
+import re
+from typing import NamedTuple
+
+from middlewares._pii.folding import fold
+
+BEHIND = 80
+"""How many characters before a candidate a rule may read."""
+
+_CUES = {
+    "phone": """
+        phone phones phoned telephone tel ph mobile mob cell cellphone landline fax hotline helpline
+        call calls called calling callback dial dialed dialled ring rang text texts texted sms
+        whatsapp voicemail message messages answering contact contacted reach reachable msisdn
+        teléfono móvil celular llame llamar llámame téléphone portable appelez appeler telefon
+        telefonnummer rufnummer handy handynummer mobil cellulare telefone telemóvel telefoon
+        telefoonnummer puhelin tlf телефон тел 电话 電話 手机 手機 携帯 전화 휴대폰""",
+    "card": """
+        card cards creditcard cardnumber cc ccn pan visa mastercard amex maestro debit credit jcb
+        tarjeta carte karte kreditkarte kartennummer carta cartão карта карты
+        卡号 信用卡 カード 카드""",
+    "ssn": "ssn ssns ss social itin tin taxpayer",
+    "iban": "iban ibans bank account acct konto compte cuenta conto rekening",
+    "ip": "ip ips ipv host server client gateway dns",
+    "other": """
+        order invoice ticket reference ref sku serial tracking parcel shipment label booking case
+        confirmation transaction receipt po rma id uuid isbn issn ean upc barcode doi pmid imei
+        part item model product policy claim patent license licence passport routing zip postcode
+        timestamp epoch checksum hash commit index total amount balance price""",
+    "version": "version versions ver v build release firmware section chapter clause oid",
+}
+_MEANINGS = {word: kind for kind, words in _CUES.items() for word in fold(words).text.split()}
+_FILLERS = """
+    number numbers no nr num numero is was are s at on to of me us him her them my our your his
+    their the a an back directly please new security est es ist ne n mi mon au al unter"""
+_SKIPPED = frozenset(_FILLERS.split())
+# These name a phone only as a label right beside the number: "Office: ...", "... (home)".
+_LINES = "office home work desk direct mobile cell fax phone tel"
+_LABELS = frozenset(_LINES.split())
+_UNITS = """
+    usd eur gbp jpy inr chf dollars euros pounds yen rupees kronor kr bytes bits kb mb gb ms ns
+    seconds milliseconds microseconds km kg miles people users rows records tokens units views"""
+_MEASURES = frozenset(_UNITS.split())
+
+_UNSPACED = "|".join(word for word in _MEANINGS if word >= "\u3000")
+_WORD = re.compile(rf"[a-zа-я]+|{_UNSPACED}")
+_CONTENT_FIELD = re.compile(r"""(?:text|message)s?["']? ?[:=]""")  # nouns here, not ways to call
+_OWN_NUMBER = re.compile(r"\b(?:my|his|her|your) (?:new )?number")
+_NEXT_WORD = re.compile(r"[ (-]{0,3}([a-z]{1,12})(?![a-z:])")
+
+
+class Cue(NamedTuple):
+    """The kind that a word names, and whether only filler stands between it and the number."""
+
+    kind: str
+    adjacent: bool
+
+
+def cue_before(text: str, start: int) -> Cue:
+    """The nearest cue among the few words before `start`."""
+    behind = text[max(0, start - BEHIND) : start]
+    words = [
+        word for word in _WORD.findall(_CONTENT_FIELD.sub(" ", behind)) if word not in _SKIPPED
+    ]
+    for distance, word in enumerate(words[:-6:-1]):
+        if word in _MEANINGS:
+            return Cue(_MEANINGS[word], distance == 0)
+        if distance == 0 and word in _LABELS and behind.rstrip().endswith(f"{word}:"):
+            return Cue("phone", True)
+    # "My number is ..." means a phone when nothing says which number it is.
+    return Cue("phone" if _OWN_NUMBER.search(behind) else "", False)
+
+
+def cue_around(text: str, start: int, end: int) -> Cue:
+    """The cue for `text[start:end]`, where a unit or a label may also follow."""
+    following = match[1] if (match := _NEXT_WORD.match(text, end)) else ""
+    if following in _MEASURES:
+        return Cue("other", True)
+    before = cue_before(text, start)
+    return Cue("phone", True) if following in _LABELS and not before.adjacent else before

@@ -1,0 +1,142 @@
+"""Phone, card and social security numbers, which differ only in shape, checksum and context."""
+
+import re
+from collections.abc import Iterator
+
+from middlewares._pii.cues import Cue, cue_around, cue_before
+
+Candidate = tuple[int, int, str]
+"""Start, end and kind in folded text. With no kind, a stretch that a rule is looking at."""
+
+_RUN = re.compile(r"[0-9+(][0-9+()./ \t-]*+(?=((?:,? ?(?:x|ext\.?|extension) ?[0-9]{0,6})?))")
+_EXTENSION = re.compile(r",? ?(?:x|ext\.?|extension) ?\d{1,6}")
+
+_SSN = r"\d{3}-\d\d-\d{4}"
+_AMERICAN = r"(?:\+?1[ .-]?|001-|8 (?=\())?(?:\(\d{3}\)[ .-]?\d{3}[ .-]?|\d{3}[.-]\d{3}[.-])\d{4}"
+_DATE = r"(?:19|20)\d\d[./-][01]?\d[./-][0-3]?\d|[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d"
+_DOTTED_QUAD = r"\d{1,3}(?:\.\d{1,3}){3}"
+# A run may hold several values. These shapes are whole; other groups join their neighbours.
+_WHOLE = rf"(?:{_SSN}|{_AMERICAN}|{_DATE}|{_DOTTED_QUAD}|\d{{12,}}+)(?![.-]?\d)"
+_GROUP = r"(?:\(\d{1,5}\)|\d++)"
+_VALUE = re.compile(
+    rf"(?:\(\+\d{{1,3}}\)|\+ ?{_GROUP})(?:[ ./-]{{0,3}}{_GROUP}){{1,8}}(?<=\d)(?![.-]?\d)(?<!\+\d)"
+    rf"|\+\d++|{_WHOLE}"
+    rf"|{_GROUP}(?:[./-]?{_GROUP}|(?: [/-] |  ?)(?!{_WHOLE}){_GROUP})*+"
+)
+_GROUPED_CARD = re.compile(
+    r"(?<![\d.-])(?=(\d{4}( ?[ -] ?)(?:\d{4}\2\d{4}\2\d{4}|\d{6}\2\d{5}))\b)"
+)
+_CARD_SHAPE = re.compile(r"\d+|\d{4}(?:[ .-]+\d{3,7}){2,3}(?:[ -]\d{1,3})?")
+_ISSUER = re.compile(r"4|5[0-8]|6|3[04-9]|2[2-7]|2131|1800")
+_NOT_A_PHONE = re.compile(
+    rf"{_DATE}|{_DOTTED_QUAD}|\+?\d{{1,3}}\.\d+|\d+\.\d\d?|(?:(?:19|20)\d\d[ /-]*){{2,}}"
+)
+_NATIONAL = re.compile(
+    rf"""{_AMERICAN} | (?:1\ )?[2-9]\d\d\ [2-9]\d\d[ -]\d{{4}}
+      | 0[1-9]\d{{8,9}} | 00?[1-9]\d{{0,3}}(?:(?:[ ./-]|\ /\ )\d{{2,8}}){{1,4}}  # trunk prefix
+      | (?:\d\ )?\(\d{{2,5}}\)[ .-]?\d{{3,7}}(?:[ .-]\d{{2,4}}){{0,2}}           # (area code)""",
+    re.VERBOSE,
+)
+_GLUED_BEFORE = re.compile(r"(?<=[a-z_$€£¥₹])|(?<=[a-z]-)|(?<=\d[:,])(?=\d{1,3}[ .])")
+_GLUED_AFTER = re.compile(r"[a-z_%]|:\d")
+
+
+def numbers(text: str, start: int) -> Iterator[Candidate]:
+    """Each run of digits and separators, and the personal numbers in it."""
+    for run in _RUN.finditer(text, start):
+        yield run.start(), run.end(1), ""
+        at, end = run.span()
+        while end - at >= 7 and (value := _VALUE.search(text, at, end)):
+            first, at = _trimmed(text, *value.span())
+            if at - first >= 7:
+                yield from _judged(text, first, at)
+            at = max(at, value.start() + 1) if text[first] in "+(" else value.end()
+
+
+def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """Leave out groups that belong to a neighbour, as in "b12 ...", "... 5pm" and "+44... 24"."""
+    if "+" in text[start : start + 2]:
+        return start, _international_end(text, start, end)
+    if _GLUED_BEFORE.match(text, start) and (space := text.find(" ", start, end)) > 0:
+        start = start if cue_before(text, start) == ("phone", True) else space + 1
+    if _glued_after(text, end) and (space := text.rfind(" ", start, end)) > 0:
+        end = space if end - space <= 3 else end
+    return start, end
+
+
+def _international_end(text: str, start: int, end: int) -> int:
+    """Where the longest valid number ends, or the longest that has few enough digits."""
+    breaks = [at for at in range(start + 8, min(end, start + 32)) if text[at] in " /"]
+    ends = [at for at in [end, *reversed(breaks)] if text[at - 1].isdigit()]
+    ends = [at for at in ends if 8 <= len(_digits(text[start:at])) <= 16]
+    if len(ends) < 2:
+        return ends[0] if ends else end
+    return next((at for at in ends if _in_numbering_plan(text[start:at])), ends[0])
+
+
+def _judged(text: str, start: int, end: int) -> Iterator[Candidate]:
+    value = text[start:end]
+    digits = _digits(value)
+    if len(digits) < 7:
+        return
+    cue = cue_around(text, start, end)
+    kind = _kind(value, digits, cue)
+    glued = value[0].isdigit() and (_GLUED_BEFORE.match(text, start) or _glued_after(text, end))
+    if kind and (not glued or cue == (kind, True)):
+        extension = _EXTENSION.match(text, end) if kind == "phone" else None
+        yield start, extension.end() if extension else end, kind
+    elif len(digits) > 16 and cue != ("other", True):  # a card beside its expiry date, say
+        for card in _GROUPED_CARD.finditer(value):
+            if _is_card(_digits(card[1])):
+                yield start + card.start(1), start + card.end(1), "card"
+
+
+def _kind(value: str, digits: str, cue: Cue) -> str:
+    """A number counts when it validates, has a telling shape, or is named by a cue."""
+    if "+" in value:
+        return "phone" if 8 <= len(digits) <= 16 and not _NOT_A_PHONE.fullmatch(value) else ""
+    if cue.adjacent and cue.kind in ("other", "version"):
+        return ""
+    if 12 <= len(digits) <= 19 and _CARD_SHAPE.fullmatch(value):
+        named = cue.kind == "card" and (cue.adjacent or len(digits) == 16 or _luhn(digits))
+        if named or _is_card(digits):
+            return "card"
+    if re.fullmatch(_SSN, value) and cue != ("phone", True):
+        return "ssn"
+    if cue.kind == "ssn" and re.fullmatch(r"\d{3}[ ./-]*\d\d[ ./-]*\d{4}", value):
+        return "ssn"
+    return "phone" if _is_phone(value, len(digits), cue) else ""
+
+
+def _is_phone(value: str, length: int, cue: Cue) -> bool:
+    if length > 15 or _NOT_A_PHONE.fullmatch(value):
+        return False
+    if cue.kind == "phone" and (cue.adjacent or length in (10, 11) or not value.isdigit()):
+        return True
+    return length >= (8 if "(" in value else 10) and bool(_NATIONAL.fullmatch(value))
+
+
+def _glued_after(text: str, end: int) -> bool:
+    return bool(_GLUED_AFTER.match(text, end)) and not _EXTENSION.match(text, end)
+
+
+def _digits(value: str) -> str:
+    return re.sub(r"\D+", "", value)
+
+
+def _is_card(digits: str) -> bool:
+    return len(digits) >= 13 and bool(_ISSUER.match(digits)) and _luhn(digits)
+
+
+def _luhn(digits: str) -> bool:
+    doubled = digits[-2::-2].translate(str.maketrans("0123456789", "0246813579"))
+    return sum(map(int, digits[::-2] + doubled)) % 10 == 0
+
+
+def _in_numbering_plan(number: str) -> bool:
+    import phonenumbers
+
+    try:
+        return phonenumbers.is_valid_number(phonenumbers.parse(number))
+    except phonenumbers.NumberParseException:
+        return False

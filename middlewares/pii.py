@@ -1,0 +1,31 @@
+"""Find personal data and secrets in text."""
+
+from collections.abc import Iterable
+
+from middlewares._pii.finder import KINDS, Detector, Patterns, Span, finder
+
+__all__ = ["Span", "find_pii"]
+
+
+def find_pii(
+    text: str,
+    *,
+    kinds: Iterable[str] = KINDS,
+    patterns: Patterns | None = None,
+    detectors: Iterable[Detector] = (),
+) -> list[Span]:
+    """The personal data in `text`, as spans in order, none overlapping.
+
+    >>> find_pii("Write to bob@example.com.")
+    [Span(start=9, end=24, kind='email')]
+
+    Args:
+        text: Any text. Letter case, accents, full-width forms and invisible characters make no
+            difference to the built-in kinds, and offsets count the text as given.
+        kinds: Which of email, phone, card, iban, ssn, ip and secret to look for.
+        patterns: More kinds, each with a regular expression that reads the text as given.
+        detectors: Functions from a text to its spans, such as a model that finds names.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"find_pii reads a str, not {type(text).__name__}: decode or convert it.")
+    return finder(kinds, patterns, detectors)(text)

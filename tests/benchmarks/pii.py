@@ -1,0 +1,57 @@
+"""Speed of the personal data detector, in CPU time: python -m tests.benchmarks.pii"""
+
+import base64
+import random
+import time
+from pydoc_data.topics import topics
+
+from middlewares import find_pii
+from middlewares._pii.finder import KINDS, finder
+from middlewares._pii.holdback import HoldBack
+
+PROSE = " ".join(" ".join(topics.values()).split())  # Python's language reference
+NOISE = random.Random(0).randbytes(750_000)
+INPUTS = {
+    "prose": PROSE.encode("ascii", "ignore").decode(),
+    "prose with accents": PROSE.replace("the", "thé"),
+    "contact list": "Ann Lee, ann.lee@example.com, +44 20 7946 0958, 10.1.2.3\n",
+    "base64": base64.urlsafe_b64encode(NOISE).decode(),
+    "hex": NOISE.hex(),
+    "one run of digits": "1234567890",
+    "spaced digits": "1234 ",
+    **{repr(unit): unit for unit in ("a@", "a.", "1.", "1-", "+1 ", "(", "(1", "f:", "ab12 ")},
+    **{repr(unit): unit for unit in ("sk-", "eyJ.", "secret=", "://a:", "-----BEGIN ", "1\u200b")},
+}
+
+
+def seconds(work, text):
+    def once():
+        started = time.process_time()
+        work(text)
+        return time.process_time() - started
+
+    return min(once() for _ in range(3))
+
+
+def sized(unit, length):
+    return (unit * (length // len(unit) + 1))[:length]
+
+
+def stream(text):
+    held = HoldBack(finder(KINDS, None, ()))
+    for at in range(0, len(text), 4):
+        held.feed(text[at : at + 4])
+    held.finish()
+
+
+def main():
+    print(f"{'input':22}{'MB/s':>8}{'time for 4x the text':>24}")
+    for name, unit in INPUTS.items():
+        small, large = (seconds(find_pii, sized(unit, n)) for n in (100_000, 400_000))
+        print(f"{name:22}{0.4 / large:8.1f}{large / small:23.1f}x")
+    per_chunk = seconds(stream, PROSE[:40_000]) / 10_000
+    print(f"streamed prose: {per_chunk * 1e6:.0f} µs for a chunk of 4 characters")
+
+
+if __name__ == "__main__":
+    main()
