@@ -8,6 +8,11 @@ from middlewares._pii.folding import fold
 BEHIND = 80
 """How many characters before a candidate a rule may read."""
 
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(fold(text).text.split())
+
+
 _CUES = {
     "phone": """
         phone phones phoned telephone tel ph mobile mob cell cellphone landline fax hotline helpline
@@ -22,28 +27,26 @@ _CUES = {
         卡号 信用卡 カード 카드""",
     "ssn": "ssn ssns ss social itin tin taxpayer",
     "iban": "iban ibans bank account acct konto compte cuenta conto rekening",
-    "ip": "ip ips ipv host server client gateway dns",
     "other": """
         order invoice ticket reference ref sku serial tracking parcel shipment label booking case
         confirmation transaction receipt po rma id uuid isbn issn ean upc barcode doi pmid imei
         part item model product policy claim patent license licence passport routing zip postcode
-        timestamp epoch checksum hash commit index total amount balance price""",
+        timestamp epoch checksum hash commit index total amount balance price npi mrn ein vat""",
     "version": "version versions ver v build release firmware section chapter clause oid",
 }
-_MEANINGS = {word: kind for kind, words in _CUES.items() for word in fold(words).text.split()}
-_FILLERS = """
-    number numbers no nr num numero is was are s at on to of me us him her them my our your his
-    their the a an back directly please new security est es ist ne n mi mon au al unter"""
-_SKIPPED = frozenset(_FILLERS.split())
+LOOK_ALIKES = ("other", "version")
+_MEANINGS = {word: kind for kind, words in _CUES.items() for word in _words(words)}
+_NAMING = _words("number numbers no nr num numero is was are s est es ist")
+_FILLERS = _words("""
+    at on to of me us him her them my our your his their the a an back directly please new security
+    mi mon au al unter""")
 # These name a phone only as a label right beside the number: "Office: ...", "... (home)".
-_LINES = "office home work desk direct mobile cell fax phone tel"
-_LABELS = frozenset(_LINES.split())
-_UNITS = """
-    usd eur gbp jpy inr chf dollars euros pounds yen rupees kronor kr bytes bits kb mb gb ms ns
-    seconds milliseconds microseconds km kg miles people users rows records tokens units views"""
-_MEASURES = frozenset(_UNITS.split())
+_LABELS = _words("office home work desk direct mobile cell fax phone tel")
+_UNITS = _words("""
+    usd eur gbp jpy inr chf dollars euros pounds yen rupees kronor kr bytes bits kb mb gb ns
+    seconds milliseconds microseconds km kg miles people users rows records tokens units views""")
 
-_UNSPACED = "|".join(word for word in _MEANINGS if word >= "\u3000")
+_UNSPACED = "|".join(sorted(word for word in _MEANINGS if word >= "\u3000"))
 _WORD = re.compile(rf"[a-zа-я]+|{_UNSPACED}")
 _CONTENT_FIELD = re.compile(r"""(?:text|message)s?["']? ?[:=]""")  # nouns here, not ways to call
 _OWN_NUMBER = re.compile(r"\b(?:my|his|her|your) (?:new )?number")
@@ -60,12 +63,12 @@ class Cue(NamedTuple):
 def cue_before(text: str, start: int) -> Cue:
     """The nearest cue among the few words before `start`."""
     behind = text[max(0, start - BEHIND) : start]
-    words = [
-        word for word in _WORD.findall(_CONTENT_FIELD.sub(" ", behind)) if word not in _SKIPPED
-    ]
-    for distance, word in enumerate(words[:-6:-1]):
-        if word in _MEANINGS:
-            return Cue(_MEANINGS[word], distance == 0)
+    words = _WORD.findall(_CONTENT_FIELD.sub(" ", behind))
+    words = [word for word in reversed(words) if word not in _NAMING]
+    for distance, word in enumerate([word for word in words if word not in _FILLERS][:5]):
+        if kind := _MEANINGS.get(word):
+            # "Order no. ..." explains a number away, and "your order at ..." does not.
+            return Cue(kind, word == words[0] if kind in LOOK_ALIKES else distance == 0)
         if distance == 0 and word in _LABELS and behind.rstrip().endswith(f"{word}:"):
             return Cue("phone", True)
     # "My number is ..." means a phone when nothing says which number it is.
@@ -75,7 +78,7 @@ def cue_before(text: str, start: int) -> Cue:
 def cue_around(text: str, start: int, end: int) -> Cue:
     """The cue for `text[start:end]`, where a unit or a label may also follow."""
     following = match[1] if (match := _NEXT_WORD.match(text, end)) else ""
-    if following in _MEASURES:
+    if following in _UNITS:
         return Cue("other", True)
     before = cue_before(text, start)
     return Cue("phone", True) if following in _LABELS and not before.adjacent else before

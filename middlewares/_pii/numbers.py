@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from middlewares._pii.cues import Cue, cue_around, cue_before
+from middlewares._pii.cues import LOOK_ALIKES, Cue, cue_around, cue_before
 
 Candidate = tuple[int, int, str]
 """Start, end and kind in folded text. With no kind, a stretch that a rule is looking at."""
@@ -12,16 +12,17 @@ _RUN = re.compile(r"[0-9+(][0-9+()./ \t-]*+(?=((?:,? ?(?:x|ext\.?|extension) ?[0
 _EXTENSION = re.compile(r",? ?(?:x|ext\.?|extension) ?\d{1,6}")
 
 _SSN = r"\d{3}-\d\d-\d{4}"
-_AMERICAN = r"(?:\+?1[ .-]?|001-|8 (?=\())?(?:\(\d{3}\)[ .-]?\d{3}[ .-]?|\d{3}[.-]\d{3}[.-])\d{4}"
+_AMERICAN = r"(?:\+?1[ .-]?|001-|8[ ](?=\())?(?:\(\d{3}\)[ .-]?\d{3}[ .-]?|\d{3}[.-]\d{3}[.-])\d{4}"
 _DATE = r"(?:19|20)\d\d[./-][01]?\d[./-][0-3]?\d|[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d"
 _DOTTED_QUAD = r"\d{1,3}(?:\.\d{1,3}){3}"
 # A run may hold several values. These shapes are whole; other groups join their neighbours.
 _WHOLE = rf"(?:{_SSN}|{_AMERICAN}|{_DATE}|{_DOTTED_QUAD}|\d{{12,}}+)(?![.-]?\d)"
 _GROUP = r"(?:\(\d{1,5}\)|\d++)"
 _VALUE = re.compile(
-    rf"(?:\(\+\d{{1,3}}\)|\+ ?{_GROUP})(?:[ ./-]{{0,3}}{_GROUP}){{1,8}}(?<=\d)(?![.-]?\d)(?<!\+\d)"
-    rf"|\+\d++|{_WHOLE}"
-    rf"|{_GROUP}(?:[./-]?{_GROUP}|(?: [/-] |  ?)(?!{_WHOLE}){_GROUP})*+"
+    rf"""(?:\(\+\d{{1,3}}\)|(?<!\d)\+\ ?(?!0){_GROUP})(?:[ ./-]{{0,3}}{_GROUP}){{0,8}}  # +44 ...
+      | {_WHOLE}
+      | {_GROUP}(?:[./-]?{_GROUP}|(?:\ [/-]\ |\ \ ?)(?!{_WHOLE}){_GROUP})*+""",
+    re.VERBOSE,
 )
 _GROUPED_CARD = re.compile(
     r"(?<![\d.-])(?=(\d{4}( ?[ -] ?)(?:\d{4}\2\d{4}\2\d{4}|\d{6}\2\d{5}))\b)"
@@ -50,7 +51,6 @@ def numbers(text: str, start: int) -> Iterator[Candidate]:
             first, at = _trimmed(text, *value.span())
             if at - first >= 7:
                 yield from _judged(text, first, at)
-            at = max(at, value.start() + 1) if text[first] in "+(" else value.end()
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
@@ -95,7 +95,8 @@ def _kind(value: str, digits: str, cue: Cue) -> str:
     """A number counts when it validates, has a telling shape, or is named by a cue."""
     if "+" in value:
         return "phone" if 8 <= len(digits) <= 16 and not _NOT_A_PHONE.fullmatch(value) else ""
-    if cue.adjacent and cue.kind in ("other", "version"):
+    unmistakable = "(" in value or (_GROUPED_CARD.match(value) and _is_card(digits))
+    if cue.adjacent and cue.kind in LOOK_ALIKES and not unmistakable:
         return ""
     if 12 <= len(digits) <= 19 and _CARD_SHAPE.fullmatch(value):
         named = cue.kind == "card" and (cue.adjacent or len(digits) == 16 or _luhn(digits))

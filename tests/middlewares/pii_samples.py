@@ -32,6 +32,7 @@ PERSONAL = {
         "«020 7946 0958», «06.12.34.56.78», «0412 345 678», «030 / 12345678»",
         "Room B12 «020 7946 0958» 5pm",
         "Call me on «555 0123».",
+        "Ask about your order at «555-123-4567», or ticket «(555) 123-4567».",
         "TEL«5551234567»",
         "My number is «9876543210»",
         "TELÉFONO: «612 345 678»",
@@ -46,6 +47,7 @@ PERSONAL = {
         "«4111 1111 1111 1111» 12/29 123",
         "«4111111111111111» 123",
         "card «4111 1111 1111 1111» «5500 0000 0000 0004»",
+        "For the order: «4111 1111 1111 1111»",
         "bob,«4111111111111111»,12",
         "My card number is «1234 5678 9012 3456».",
     ],
@@ -88,6 +90,7 @@ HARMLESS = [
     "A risk-based-approach-to-2024-planning and sk-learn-for-absolute-beginners in Asia.",
     "The password is required. password = read_password() and the secret is patience.",
     "-----BEGIN CERTIFICATE-----\nMIIB\n-----END CERTIFICATE-----",
+    "2+20000000 at 12:00:07 +0200 1234",
     "1,234,567,890 and 1700000000 and 0.123456789012345",
     "[EMAIL REDACTED] [PHONE_1] password: [SECRET REDACTED]",
 ]
