@@ -1,0 +1,147 @@
+"""Lets plain `def` code take part: layers on a greenlet, tools on a thread, callers on a loop."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any, TypeVar
+
+from greenlet import getcurrent, greenlet
+
+from pipeline.context import Context
+
+T = TypeVar("T")
+MAX_TOOL_THREADS = 64
+
+
+def is_async(fn: object) -> bool:
+    """Whether calling this function or object gives a coroutine."""
+    return iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
+
+
+async def resolved(value: T | Awaitable[T]) -> T:
+    """What a function gave, whether it was sync or async."""
+    return await value if isawaitable(value) else value
+
+
+class BlockingContext:
+    """The `ctx` of a plain `def` layer or tool: the same members, with nothing to await."""
+
+    __slots__ = ("_ctx", "_wait")
+
+    def __init__(self, ctx: Context, wait: Callable[[Any], Any]) -> None:
+        self._ctx = ctx
+        self._wait = wait
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._ctx, name)
+        if not callable(getattr(Context, name, None)):
+            return member
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            value = member(*args, **kwargs)
+            value = self._wait(value) if isawaitable(value) else value
+            return BlockingContext(value, self._wait) if isinstance(value, Context) else value
+
+        return method
+
+    def with_send(self, send: Callable[..., Any]) -> "BlockingContext":
+        """As `Context.with_send`, for a `send` that is a plain function too."""
+        wrapped = self._ctx.with_send(lambda chunk: on_greenlet(send, chunk))
+        return BlockingContext(wrapped, self._wait)
+
+
+class _Bridge(greenlet):
+    pass
+
+
+def _wait_on_greenlet(awaitable: Awaitable[Any]) -> Any:
+    current = getcurrent()
+    if isinstance(current, _Bridge) and current.parent is not None:
+        return current.parent.switch(awaitable)
+    return awaitable  # A plain `def` handed us on to async code, which awaits for itself.
+
+
+async def on_greenlet(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn` in this task, awaiting on its behalf whatever it blocks on."""
+    bridge = _Bridge(fn)
+    bridge.gr_context = getcurrent().gr_context
+    value = bridge.switch(*args)
+    while not bridge.dead:
+        try:
+            outcome = await value
+        except BaseException as error:
+            value = bridge.throw(error)
+        else:
+            value = bridge.switch(outcome)
+    return await resolved(value)
+
+
+def bridged(layer: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    """An async layer that runs a plain `def` one, whose `next` and `ctx` block."""
+
+    def run(ctx: Context, payload: Any, next: Callable[..., Any]) -> Awaitable[Any]:
+        def blocking_next(ctx: BlockingContext | Context, payload: Any) -> Any:
+            real = ctx._ctx if isinstance(ctx, BlockingContext) else ctx
+            return _wait_on_greenlet(next(real, payload))
+
+        return on_greenlet(layer, BlockingContext(ctx, _wait_on_greenlet), payload, blocking_next)
+
+    return run
+
+
+async def on_thread(fn: Callable[[BlockingContext], Any], ctx: Context) -> Any:
+    """Call `fn` off the event loop. Cancelling stops the wait, but cannot stop the thread."""
+    loop = asyncio.get_running_loop()
+
+    def wait(coroutine: Coroutine[Any, Any, Any]) -> Any:
+        if asyncio._get_running_loop() is loop:
+            return coroutine
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+    def call() -> Any:
+        try:
+            return fn(BlockingContext(ctx, wait))
+        except StopIteration as error:  # A future cannot hold one.
+            raise RuntimeError("The function raised StopIteration.") from error
+
+    return await resolved(await loop.run_in_executor(_threads(), copy_context().run, call))
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run on one lasting background loop, which works in Jupyter and keeps connections alive."""
+    with _starting:
+        loop = _background_loop()
+    if asyncio._get_running_loop() is loop:
+        coroutine.close()
+        raise RuntimeError("A blocking call inside a blocking run would hang. Use the async form.")
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # Ctrl-C stops the run too.
+
+
+_starting = threading.Lock()
+
+
+@cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="hookstack-loop", daemon=True).start()
+    return loop
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    # The loop's own pool is sized for CPU work, and would queue tools that only wait.
+    return ThreadPoolExecutor(MAX_TOOL_THREADS, "hookstack-tool")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_background_loop.cache_clear)
+    os.register_at_fork(after_in_child=_threads.cache_clear)

@@ -1,0 +1,105 @@
+"""What can go wrong, as values. They travel inside `Failure`, and are exceptions only so that
+`unwrap()` can chain them and a tool can raise them."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from attrs import asdict, field, frozen
+
+from pipeline.usage import NO_USAGE, Usage
+
+if TYPE_CHECKING:
+    from pipeline.messages import ToolCall
+    from pipeline.pauses import Pending
+
+
+@frozen(auto_exc=False)
+class HookError(Exception):
+    """The base of every failure. One that ends a run carries that run's `usage` and `trace`."""
+
+    message: str = ""
+    cause: BaseException | None = field(default=None, kw_only=True, eq=False, repr=False)
+    usage: Usage = field(default=NO_USAGE, kw_only=True, eq=False, repr=False)
+    trace: Any = field(default=None, kw_only=True, eq=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.__cause__ = self.cause
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **asdict(self, recurse=False)), ()
+
+
+@frozen(auto_exc=False)
+class Blocked(HookError):
+    """The turn is refused. The user sees `message` as the reply; `reason` is for the program."""
+
+    reason: str = field(default="", kw_only=True)
+
+
+class Denied(HookError):
+    """A tool call or handoff is refused. The model is told `message`, and the run goes on."""
+
+
+@frozen(auto_exc=False)
+class Paused(HookError):
+    """The run waits for a person. `call` is what they are shown: by default, the model's call.
+
+    `credential` names a secret that is being asked for. The runner fills in `pending`.
+    """
+
+    call: ToolCall | None = field(default=None, kw_only=True, repr=False)
+    credential: str | None = field(default=None, kw_only=True)
+    pending: tuple[Pending, ...] = field(default=(), kw_only=True, repr=False)
+
+
+@frozen(auto_exc=False)
+class _Retryable(HookError):
+    retryable: bool = field(default=False, kw_only=True)
+    retry_after: float | None = field(default=None, kw_only=True)
+
+
+class LimitExceeded(_Retryable):
+    """A cap on calls, tokens, rate or size was reached. `retry_after` is in seconds, if known."""
+
+
+@frozen(auto_exc=False)
+class ModelError(_Retryable):
+    """A model call failed. It says whether to retry and after how many seconds."""
+
+    status: int | None = field(default=None, kw_only=True)
+
+
+class ToolError(_Retryable):
+    """A tool call failed. The model is told `message`, and the run goes on."""
+
+
+@frozen(auto_exc=False)
+class Crashed(HookError):
+    """A layer or handler raised, or returned the wrong thing. `cause` is what it raised."""
+
+    layer: str = field(default="", kw_only=True)
+
+
+class InvalidInput(HookError):
+    """The caller's input does not fit the session, such as a decision for a stale id."""
+
+
+class StoreError(HookError):
+    """A store could not be read or written."""
+
+
+class Conflict(StoreError):
+    """Another run kept the session for too long."""
+
+
+class Cancelled(HookError):
+    """What an observer is shown when a call is cancelled. It is never a call's result."""
+
+
+class HookWarning(UserWarning):
+    """Hooks were built in a way that lets something past a policy."""

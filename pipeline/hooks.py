@@ -1,0 +1,107 @@
+"""A stack for each hook point, checked for layers in the wrong place or order."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+from attrs import frozen
+
+from pipeline.display import Drawn
+from pipeline.failures import HookWarning
+from pipeline.layer import POINTS, Layer, Middleware, P, Point, R
+from pipeline.messages import Message, ToolCall, ToolResult
+from pipeline.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
+from pipeline.stack import Stack
+
+Layers: TypeAlias = Iterable[Middleware[P, R]]
+
+
+@frozen(init=False, repr=False)
+class Hooks(Drawn):
+    """The layers at each hook point. In `a + b`, those of `a` are outermost."""
+
+    run: Stack[Message, Reply]
+    agent: Stack[AgentCall, Reply]
+    model: Stack[ModelRequest, ModelResponse]
+    tool: Stack[ToolCall, ToolResult]
+    handoff: Stack[Handoff, Handoff]
+
+    def __init__(
+        self,
+        *,
+        run: Layers[Message, Reply] = (),
+        agent: Layers[AgentCall, Reply] = (),
+        model: Layers[ModelRequest, ModelResponse] = (),
+        tool: Layers[ToolCall, ToolResult] = (),
+        handoff: Layers[Handoff, Handoff] = (),
+    ) -> None:
+        given: tuple[Layers[Any, Any], ...] = (run, agent, model, tool, handoff)
+        for point, layers in zip(POINTS, given, strict=True):
+            object.__setattr__(self, point, _stack(point, layers))
+        _warn(order_problems(self))
+
+    def __add__(self, other: "Hooks") -> "Hooks":
+        if not isinstance(other, Hooks):
+            return NotImplemented
+        joined = join(self, other)
+        known = order_problems(self) + order_problems(other)
+        _warn(problem for problem in order_problems(joined) if problem not in known)
+        return joined
+
+    def __repr__(self) -> str:
+        stacks = (f"{point}={list(stack)}" for point, stack in stacks_of(self).items() if stack)
+        return f"Hooks({', '.join(stacks)})"
+
+
+def stacks_of(hooks: Hooks) -> dict[Point, Stack[Any, Any]]:
+    """Each point's stack."""
+    return {point: getattr(hooks, point) for point in POINTS}
+
+
+def join(outer: Hooks, inner: Hooks) -> Hooks:
+    """`outer + inner`, with no warnings."""
+    joined = object.__new__(Hooks)
+    for point, stack in stacks_of(outer).items():
+        object.__setattr__(joined, point, stack + getattr(inner, point))
+    return joined
+
+
+def _stack(point: Point, layers: Layers[P, R]) -> Stack[P, R]:
+    if not isinstance(layers, Iterable):
+        raise TypeError(f"Hooks({point}=...) takes a list of layers. Put it in [brackets].")
+    stack = Stack(*layers)
+    for layer in stack:
+        if point not in layer.points:
+            fits = " or ".join(f"`{fit}`" for fit in layer.points)
+            raise TypeError(f"{layer.name} cannot go on the `{point}` stack. Move it to {fits}.")
+    return stack
+
+
+def leaves(layers: Iterable[Layer[Any, Any]]) -> Iterator[Layer[Any, Any]]:
+    """The layers in order, with `when` and `fail_open` replaced by what they hold."""
+    for layer in layers:
+        yield from leaves(layer.parts) if layer.parts else [layer]
+
+
+def order_problems(hooks: Hooks) -> list[str]:
+    """Each case of a layer that is outside one which it declared it must be inside."""
+    problems = []
+    for point, stack in stacks_of(hooks).items():
+        layers = list(leaves(stack))
+        for index, outer in enumerate(layers):
+            for role, reason in outer.inside.items():
+                problems += [
+                    f"On the `{point}` stack, {outer.name} is outside {inner.name}: "
+                    f"{reason.rstrip('.')}. List {inner.name} before {outer.name}."
+                    for inner in layers[index + 1 :]
+                    if role == inner.name or role in inner.roles
+                ]
+    return list(dict.fromkeys(problems))
+
+
+def _warn(problems: Iterable[str]) -> None:
+    for problem in problems:
+        warnings.warn(problem, HookWarning, stacklevel=3)
+
+
+NO_HOOKS = Hooks()

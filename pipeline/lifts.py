@@ -1,0 +1,164 @@
+"""Small functions, sync or async, lifted into layers; and layers made conditional."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
+
+from returns.result import Failure, Success
+
+from pipeline.blocking import resolved
+from pipeline.context import Context
+from pipeline.failures import Cancelled, Crashed, HookError
+from pipeline.layer import (
+    POINTS,
+    Handler,
+    Layer,
+    Middleware,
+    Outcome,
+    P,
+    R,
+    check_arity,
+    name_of,
+)
+from pipeline.stack import Stack
+
+logger = logging.getLogger("pipeline")
+
+T = TypeVar("T")
+Small: TypeAlias = Callable[[Context, P], Awaitable[T] | T]
+
+
+def _name(lift: str, *functions: Callable[..., Any] | None) -> str:
+    given = [fn for fn in functions if fn is not None]
+    for fn in given:
+        check_arity(fn, ("ctx", "value"))
+    return f"{lift}({', '.join(map(name_of, given))})"
+
+
+def _crash(name: str, got: object, expected: str) -> Outcome[Any]:
+    message = f"{name} returned {type(got).__name__}. Expected {expected}."
+    return Failure(Crashed(message, layer=name))
+
+
+def before(fn: Small[P, P]) -> Layer[P, Any]:
+    """A layer that passes on `fn(ctx, payload)` in place of the payload."""
+    name = _name("before", fn)
+
+    async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
+        edited = await resolved(fn(ctx, payload))
+        if not isinstance(edited, type(payload)):
+            return _crash(name, edited, f"the {type(payload).__name__}, edited or not")
+        return await next(ctx, edited)
+
+    return Layer(layer, name, streams=True)
+
+
+def after(fn: Small[R, R]) -> Layer[Any, R]:
+    """A layer that returns `fn(ctx, value)` in place of a successful value. It buffers."""
+
+    async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
+        result = await next(ctx, payload)
+        if isinstance(result, Failure):
+            return result
+        return Success(await resolved(fn(ctx, result.unwrap())))
+
+    return Layer(layer, _name("after", fn))
+
+
+def guard(fn: Small[P, HookError | Outcome[Any] | None]) -> Layer[P, Any]:
+    """A layer that goes on if `fn(ctx, payload)` is `None`, and else fails with what it returned.
+
+    A bool is a crash: it could mean "allowed" as well as "forbidden".
+    """
+    name = _name("guard", fn)
+
+    async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
+        match await resolved(fn(ctx, payload)):
+            case None:
+                return await next(ctx, payload)
+            case HookError() as refusal:
+                return Failure(refusal)
+            case Failure() as refused:
+                return refused
+            case other:
+                return _crash(name, other, "None to allow, or a failure such as Denied(...)")
+
+    return Layer(layer, name, streams=True, roles=frozenset({"policy"}))
+
+
+def observe(
+    before: Small[P, object] | None = None, after: Small[Outcome[R], object] | None = None
+) -> Layer[P, R]:
+    """A layer that only watches: `before(ctx, payload)`, then `after(ctx, result)` exactly once.
+
+    A cancelled call ends with `Failure(Cancelled)`. What an observer raises is logged.
+    """
+    name = _name("observe", before, after)
+
+    async def tell(fn: Small[T, object] | None, ctx: Context, value: T) -> None:
+        try:
+            if fn is not None:
+                await resolved(fn(ctx.muted(), value))
+        except Exception as error:
+            logger.warning("%r raised %s, which was ignored.", name, type(error).__name__)
+
+    async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
+        result: Outcome[R] | None = None
+        try:
+            await tell(before, ctx, payload)
+            result = await next(ctx, payload)
+            return result
+        finally:
+            await tell(after, ctx, Failure(Cancelled("Cancelled.")) if result is None else result)
+
+    return Layer(layer, name, streams=True, roles=frozenset({"observer"}))
+
+
+def _holding(stack: Stack[P, R], source: Callable[..., Any], name: str) -> Layer[P, R]:
+    # It may stream because each of its parts has a barrier of its own.
+    points = tuple(p for p in POINTS if all(p in part.points for part in stack))
+    return Layer(source, name, streams=True, points=points, parts=stack.layers)
+
+
+def when(predicate: Small[P, object], middleware: Middleware[P, R]) -> Layer[P, R]:
+    """A layer that runs `middleware` only for calls where `predicate(ctx, payload)` is true."""
+    stack = Stack(middleware)
+    check_arity(predicate, ("ctx", "payload"))
+
+    async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
+        if await resolved(predicate(ctx, payload)):
+            return await stack(ctx, payload, next)
+        return await next(ctx, payload)
+
+    names = ", ".join(part.name for part in stack)
+    return _holding(stack, layer, f"when({name_of(predicate)}, {names})")
+
+
+def fail_open(middleware: Middleware[P, R]) -> Layer[P, R]:
+    """A layer that logs a crash of `middleware` and carries on as if it were not there.
+
+    Its refusals, and crashes further in, still count. `next` is not run a second time.
+    """
+    stack = Stack(middleware)
+
+    async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
+        started = False
+        inner: list[Outcome[R]] = []
+
+        async def watched(ctx: Context, payload: P) -> Outcome[R]:
+            nonlocal started
+            started = True
+            inner.append(await next(ctx, payload))
+            return inner[-1]
+
+        result = await stack(ctx, payload, watched)
+        if not _crashed(result) or any(map(_crashed, inner)) or (started and not inner):
+            return result
+        logger.warning("Carrying on, as it is fail_open: %s", result.failure())
+        return inner[-1] if inner else await next(ctx, payload)
+
+    return _holding(stack, layer, f"fail_open({', '.join(part.name for part in stack)})")
+
+
+def _crashed(result: Outcome[Any]) -> bool:
+    return isinstance(result, Failure) and isinstance(result.failure(), Crashed)

@@ -1,0 +1,84 @@
+"""What stands behind a context: state, artifacts, memory and credentials."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from attrs import field, frozen
+
+from pipeline.frozen import EMPTY, freeze_mapping
+from pipeline.state import Effect
+
+
+class SessionKey(NamedTuple):
+    """Which session, of which user, in which app."""
+
+    app: str
+    user_id: str
+    session_id: str
+
+
+@frozen
+class Artifact:
+    """One version of a named file. Versions count from 0."""
+
+    name: str
+    data: str | bytes = field(repr=False)
+    mime_type: str
+    metadata: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping)
+    version: int = 0
+
+
+@frozen
+class Memory:
+    """A message from another of the user's sessions. A higher `score` is a better match."""
+
+    text: str
+    role: str
+    session_id: str
+    score: float
+
+
+class StateStore(Protocol):
+    """Keeps the app, user and session scopes of state."""
+
+    async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
+        """Apply all the effects or none, and give the three scopes, frozen, as of that write."""
+
+
+class ArtifactStore(Protocol):
+    """Keeps artifacts. A name that starts with `user:` is shared by all the user's sessions."""
+
+    async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
+        """Store it as the next version of its name, and give that version."""
+
+    async def load_artifact(
+        self, key: SessionKey, name: str, version: int | None
+    ) -> Artifact | None:
+        """That version, or the latest."""
+
+    async def list_artifacts(self, key: SessionKey) -> list[str]:
+        """The session's names and the user's, sorted."""
+
+
+class MemorySearch(Protocol):
+    """Searches what was said in a user's sessions."""
+
+    async def search_memory(self, key: SessionKey, query: str, limit: int) -> list[Memory]:
+        """The best matches from the user's other sessions in this app, best first."""
+
+
+class Services(StateStore, ArtifactStore, MemorySearch, Protocol):
+    """The three services that a store provides."""
+
+
+class CredentialStore(Protocol):
+    """Keeps users' secrets, apart from sessions so that they are never stored with them."""
+
+    async def get(self, app: str, user_id: str, name: str) -> str | None:
+        """The secret, if it has been provided."""
+
+    async def put(self, app: str, user_id: str, name: str, secret: str) -> None:
+        """Keep the secret, in place of any before it."""
+
+    async def delete_user(self, app: str, user_id: str) -> None:
+        """Forget all of this user's secrets."""
