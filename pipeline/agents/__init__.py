@@ -1,0 +1,1 @@
+"""Our own agent loop. Its public names import from `pipeline`."""

@@ -1,0 +1,159 @@
+"""Agents and workflows, as values. A `Runner` brings them to life."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+from attrs import field, frozen
+from attrs.validators import ge, instance_of
+
+from pipeline.agents.tools import NAME, tool
+from pipeline.context import Context
+from pipeline.display import Drawn
+from pipeline.frozen import EMPTY, freeze, freeze_mapping
+from pipeline.hooks import NO_HOOKS, Hooks
+from pipeline.layer import check_arity
+from pipeline.messages import ToolCall
+from pipeline.model import Model
+from pipeline.payloads import Tool
+
+TRANSFER = "transfer_to_"
+MAX_NAME = 64 - len(TRANSFER)
+
+
+def as_hooks(hooks: Hooks | None) -> Hooks:
+    """The `hooks=` argument of an agent or a runner."""
+    if hooks is not None and not isinstance(hooks, Hooks):
+        raise TypeError("`hooks` must be a Hooks, as in hooks=Hooks(model=[...], tool=[...]).")
+    return hooks or NO_HOOKS
+
+
+@frozen(eq=False, repr=False)
+class BaseAgent(Drawn):
+    """What agents and workflows share. `output_key` is the state key that gets the reply."""
+
+    name: str = field(validator=instance_of(str))
+    description: str = field(default="", kw_only=True)
+    hooks: Hooks = field(default=NO_HOOKS, converter=as_hooks, kw_only=True)
+    output_key: str | None = field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not NAME.fullmatch(self.name) or len(self.name) > MAX_NAME:
+            raise ValueError(
+                f"{self.name!r} cannot name an agent, as it also names tools. Use up to {MAX_NAME} "
+                "ASCII letters, digits, _ and -, starting with a letter."
+            )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def as_tool(self, *, name: str | None = None, description: str | None = None) -> Tool:
+        """This agent as a tool of another. It sees only the request, and does not stream."""
+        schema = {
+            "type": "object",
+            "properties": {"request": {"type": "string"}},
+            "required": ["request"],
+        }
+        text = description or self.description or f"Ask the {self.name} agent."
+        return Tool(name or self.name, text, schema, Delegate(self))
+
+
+@frozen
+class Delegate:
+    """The handler of an agent used as a tool."""
+
+    agent: BaseAgent
+
+    async def __call__(self, ctx: Context, call: ToolCall) -> Any:
+        from pipeline.agents.flow import delegate
+
+        return await delegate(self.agent.name, ctx, call)
+
+
+def _tools(tools: Iterable[Tool | BaseAgent | Callable[..., Any]]) -> tuple[Tool, ...]:
+    return tuple(
+        it if isinstance(it, Tool) else it.as_tool() if isinstance(it, BaseAgent) else tool(it)
+        for it in tools
+    )
+
+
+def _handoffs(targets: Iterable[BaseAgent | str]) -> tuple[BaseAgent | str, ...]:
+    found = () if isinstance(targets, str) else tuple(targets)
+    if isinstance(targets, str) or not all(isinstance(it, BaseAgent | str) for it in found):
+        raise TypeError("`handoffs` must be a list of agents, or of their names.")
+    return found
+
+
+@frozen(eq=False, repr=False, kw_only=True)
+class Agent(BaseAgent):
+    """A model with instructions, tools, and agents that it may hand over to.
+
+    `settings` go to the provider. `provider_tools`, such as a web search, run at the provider,
+    where no tool layer can see them.
+    """
+
+    model: Model
+    instructions: str = field(default="", validator=instance_of(str))
+    tools: tuple[Tool, ...] = field(default=(), converter=_tools)
+    handoffs: tuple[BaseAgent | str, ...] = field(default=(), converter=_handoffs)
+    output_type: Any = None
+    settings: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping)
+    provider_tools: list[Mapping[str, Any]] = field(default=freeze([]), converter=freeze)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        check_arity(self.model, ("ctx", "request"), 'For a model by name, use Gemini("name").')
+        transfers = [TRANSFER + (it if isinstance(it, str) else it.name) for it in self.handoffs]
+        for name, count in Counter([it.name for it in self.tools] + transfers).items():
+            if count > 1:
+                raise ValueError(
+                    f"The agent {self.name} has {count} tools named {name!r}. Remove one, or "
+                    "rename it with tool(fn, name=...)."
+                )
+            if not NAME.fullmatch(name):
+                raise ValueError(
+                    f"{name!r} cannot name a tool. Use tool(fn, name=...), with up to 64 ASCII "
+                    "letters, digits, _ and -, starting with a letter."
+                )
+
+
+def _children(agents: Iterable[BaseAgent]) -> tuple[BaseAgent, ...]:
+    children = tuple(agents)
+    if not children or not all(isinstance(child, BaseAgent) for child in children):
+        raise TypeError("A workflow needs a list of one or more agents.")
+    return children
+
+
+@frozen(eq=False, repr=False)
+class Workflow(BaseAgent):
+    """Agents in a fixed arrangement. Its reply is that of the last."""
+
+    agents: tuple[BaseAgent, ...] = field(converter=_children)
+
+
+class Sequential(Workflow):
+    """Runs its agents in order. Each sees the messages of those before it."""
+
+    __slots__ = ()
+
+
+class Parallel(Workflow):
+    """Runs its agents at once, each blind to the others. If one fails, the rest are cancelled."""
+
+    __slots__ = ()
+
+
+@frozen(eq=False, repr=False, kw_only=True)
+class Loop(Workflow):
+    """Runs its agents in order, up to `max_iterations` times.
+
+    It stops after any agent if `until(ctx)` is true, or if a tool's result had `ends_loop`.
+    """
+
+    max_iterations: int = field(default=10, validator=[instance_of(int), ge(1)])
+    until: Callable[[Context], Awaitable[object] | object] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.until is not None:
+            check_arity(self.until, ("ctx",))

@@ -1,0 +1,140 @@
+"""How control moves: into a turn, through an agent's stack, and on along its handoffs."""
+
+from returns.result import Failure, Success
+
+from pipeline.agents.journal import REPLY, TRANSFER, USER
+from pipeline.agents.turn import Frame, Turn, turn_of
+from pipeline.context import Context
+from pipeline.failures import LimitExceeded, ModelError
+from pipeline.layer import Outcome
+from pipeline.messages import Message, ToolCall, ToolResult
+from pipeline.payloads import AgentCall, Reply
+from pipeline.run import Path
+from pipeline.state import Set
+from pipeline.stores.base import Transfer
+
+MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
+
+
+async def start(ctx: Context, message: Message) -> Outcome[Reply]:
+    """The innermost handler of the `run` stack."""
+    turn = turn_of(ctx)
+    if not isinstance(message, Message) or message.role != "user" or not message.parts:
+        raise TypeError("A `run` layer must pass a user Message to `next`.")
+    path, earlier = turn.attempt(())
+    turn.entered = True
+    # This write also uses up the pause that is being resumed, before any decided call can run.
+    await turn.journal.write(USER, message)
+    frame = Frame((*turn.history, message, *earlier), message)
+    return await follow(ctx, turn.first_agent, path, frame, leading=True)
+
+
+async def follow(
+    parent: Context, name: str, path: Path, frame: Frame, leading: bool = False
+) -> Outcome[Reply]:
+    """Run an agent, then each one that it hands off to. A `leading` one keeps the session."""
+    turn = turn_of(parent)
+    journal = turn.journal
+    hop = 0
+    while True:
+        here = (*path, hop)
+        if leading:
+            turn.agent = name
+        if (said := journal.get((*here, REPLY))) is None:
+            ctx = Context(turn, turn.state, name, here, parent._channel)
+            turn.frames[here] = frame
+            agent = turn.plan.agents[name]
+            result = await turn.plan.invoke[name](ctx, AgentCall(agent, frame.message))
+            if type(result) is not Success:
+                return turn.failed(result, ctx)  # type: ignore[no-any-return]
+            reply, transfer = result.unwrap(), turn.transfers.get(here)
+            if transfer is None and leading:
+                return result  # The runner stores it, once it has left the `run` stack.
+            journal.note((*here, REPLY), reply.message)
+            if transfer is not None:
+                journal.note((*here, TRANSFER), transfer)
+            elif agent.output_key is not None:
+                try:
+                    await save_output(turn, name, reply)
+                except ModelError as error:
+                    return Failure(error)
+        else:
+            result = Success(reply := Reply(said.text, message=said, agent_name=name))
+            transfer = journal.get((*here, TRANSFER))
+        if transfer is None:
+            return result
+        await keep(parent, (*here, REPLY), reply.message)
+        name, frame, hop = transfer.target, _handed(turn, frame, here, transfer), hop + 1
+
+
+def _handed(turn: Turn, frame: Frame, source: Path, transfer: Transfer) -> Frame:
+    if transfer.messages is not None:
+        return frame._replace(messages=transfer.messages)
+    return frame._replace(messages=frame.messages + turn.journal.messages(source))
+
+
+async def keep(ctx: Context, path: Path, message: Message) -> None:
+    """Record a reply that is not the turn's last.
+
+    A layer round `ctx` that may rewrite text sees only the last reply, so with such a layer
+    the earlier ones are shown to later agents, but are neither streamed nor stored.
+    """
+    turn = turn_of(ctx)
+    if ctx._channel is turn.channel:
+        await turn.journal.write(path, message)
+    else:
+        turn.journal.note(path, message, "turn")
+
+
+def output_of(turn: Turn, reply: Reply, name: str) -> object:
+    """The reply parsed by its author's `output_type`, if any. A misfit raises `ModelError`."""
+    parse = turn.plan.parsers.get(reply.agent_name or name)
+    return parse(reply.text) if parse else None
+
+
+async def save_output(turn: Turn, name: str, reply: Reply) -> None:
+    """Put the reply under the `output_key` of the agent of that name."""
+    if (key := turn.plan.agents[name].output_key) is not None:
+        output = output_of(turn, reply, name)
+        await turn.apply([Set(key, reply.text if output is None else output)])
+
+
+def frame_of(ctx: Context, call: AgentCall) -> tuple[Path, Frame]:
+    """Where one attempt at an agent's call goes, and what it sees after the layers' edits."""
+    turn = turn_of(ctx)
+    frame = turn.frames[ctx._path]
+    if call.agent is not turn.plan.agents[ctx.agent_name]:
+        raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
+    path, earlier = turn.attempt(ctx._path)
+    if earlier or call.message is not frame.message:
+        turn.transfers.pop(ctx._path, None)
+        messages = list(frame.messages)
+        for index in reversed(range(len(messages))):
+            if messages[index] == frame.message:
+                messages[index] = call.message
+                break
+        frame = frame._replace(messages=(*messages, *earlier), message=call.message)
+    return path, frame
+
+
+def too_deep(frame: Frame) -> Outcome[Reply] | None:
+    """A failure if agents are nested past the limit."""
+    if frame.depth <= MAX_NESTING:
+        return None
+    return Failure(LimitExceeded(f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."))
+
+
+async def delegate(name: str, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+    """Run an agent as a tool."""
+    turn = turn_of(ctx)
+    message = Message.user(call.args["request"])
+    path, earlier = turn.attempt(ctx._path)
+    frame = Frame((message, *earlier), message, None, True, turn.frame_around(ctx).depth + 1)
+    if (result := too_deep(frame)) is None:
+        result = await follow(ctx.muted(), name, path, frame)
+
+    def as_result(reply: Reply) -> ToolResult:
+        output = output_of(turn, reply, name)
+        return ToolResult(reply.text if output is None else output)
+
+    return result.map(as_result)

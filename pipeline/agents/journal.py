@@ -1,0 +1,89 @@
+"""The steps of the turn under way. They are its history, and what a resume replays."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+from pipeline.messages import Message, ToolCall, ToolResult
+from pipeline.run import Path
+from pipeline.stores.base import Audience, Lease, Pause, Step, Transfer
+
+# Steps sort by path. These go before and after the numbered calls under the same parent.
+USER: Path = (-1,)
+REPLY, TRANSFER, LOOP_ENDED = 2**30, 2**30 + 1, 2**30 + 2
+
+INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
+DECLINED = "The call was not run: the user sent a new message instead of deciding on it."
+
+
+def error_result(call: ToolCall, message: str) -> ToolResult:
+    """What the model is told of a call that gave no value."""
+    return ToolResult(message, name=call.name, call_id=call.id, is_error=True)
+
+
+class Journal:
+    """Steps that the history needs are written at once, and the others only if the turn pauses."""
+
+    __slots__ = ("_lease", "_unwritten", "steps")
+
+    def __init__(self, lease: Lease, steps: Iterable[Step] = ()) -> None:
+        self._lease = lease
+        self._unwritten: list[Step] = []
+        self.steps = {step.path: step for step in steps}
+
+    def get(self, path: Path) -> Any:
+        """The value of the step at this path, or `None`."""
+        step = self.steps.get(path)
+        return None if step is None else step.value
+
+    def note(
+        self, path: Path, value: Message | ToolResult | Transfer, audience: Audience = "replay"
+    ) -> None:
+        """Remember a step that only this turn needs."""
+        self.steps[path] = step = Step(path, value, audience)
+        self._unwritten.append(step)
+
+    async def write(self, path: Path, value: Message | ToolResult) -> None:
+        """Store a step of the history."""
+        self.steps[path] = step = Step(path, value, "history")
+        await self._lease.write((step,), None)
+
+    async def pause(self, pause: Pause) -> None:
+        """Store all that a resume needs."""
+        await self._lease.write([s for s in self._unwritten if self.steps[s.path] is s], pause)
+
+    def messages(self, under: Path) -> tuple[Message, ...]:
+        """What later agents of this turn see of the calls under a path."""
+        steps = {path: step for path, step in self.steps.items() if path[: len(under)] == under}
+        return transcript(steps, ("history", "turn"))
+
+
+def transcript(
+    steps: dict[Path, Step],
+    audiences: Container[Audience] = ("history",),
+    unfinished: str | None = INTERRUPTED,
+    waiting: Container[Path] = (),
+) -> tuple[Message, ...]:
+    """The steps as a conversation, with each message's calls followed by their results.
+
+    A call with no result is said to be declined if it is `waiting`, and otherwise `unfinished`.
+    With `unfinished=None` it is left open.
+    """
+    messages: list[Message] = []
+    round: Path | None = None
+    for path in sorted(steps):
+        _, message, audience = steps[path]
+        if round is not None and path[: len(round)] == round:
+            continue  # A result, or the private work of an agent used as a tool.
+        if not isinstance(message, Message) or audience not in audiences or not message.parts:
+            continue
+        messages.append(message)
+        results = []
+        for index, call in enumerate(message.tool_calls):
+            round = path
+            if (step := steps.get(at := (*path, index))) and isinstance(step.value, ToolResult):
+                results.append(step.value)
+            elif unfinished is not None:
+                results.append(error_result(call, DECLINED if at in waiting else unfinished))
+        if results:
+            messages.append(Message("tool", results))
+    return tuple(messages)

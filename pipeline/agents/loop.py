@@ -1,0 +1,117 @@
+"""The agent loop: ask the model, run the calls that it makes, and ask again."""
+
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from attrs import evolve, frozen
+from returns.result import Failure, Success
+
+from pipeline.agents.agent import Agent
+from pipeline.agents.calls import answer_all
+from pipeline.agents.flow import frame_of
+from pipeline.agents.template import render
+from pipeline.agents.turn import turn_of
+from pipeline.context import Context
+from pipeline.events import TextChunk
+from pipeline.failures import InvalidInput, LimitExceeded
+from pipeline.layer import Handler, Outcome
+from pipeline.messages import Message, ToolCall, ToolResult
+from pipeline.model import Model
+from pipeline.payloads import AgentCall, Handoff, ModelRequest, Reply, Tool
+from pipeline.run import Path, new_id
+
+
+@frozen
+class Kit:
+    """An agent with its stacks composed. `transfers` maps a tool's name to its target's."""
+
+    agent: Agent
+    model_name: str
+    output_schema: Mapping[str, Any] | None
+    offered: tuple[Tool, ...]
+    tools: Mapping[str, Tool]
+    transfers: Mapping[str, str]
+    model: Model
+    tool: Handler[ToolCall, ToolResult]
+    handoff: Handler[Handoff, Handoff]
+
+
+async def converse(kit: Kit, ctx: Context, call: AgentCall) -> Outcome[Reply]:
+    """The innermost handler of an agent's `agent` stack."""
+    turn, name = turn_of(ctx), kit.agent.name
+    path, frame = frame_of(ctx, call)
+    messages = frame.messages
+    for round in count():
+        here = (*path, round)
+        if (message := turn.journal.get(here)) is None:
+            asked = await _ask(kit, ctx, here, messages)
+            if not isinstance(asked, Message):
+                return asked
+            message = asked
+        if not (calls := message.tool_calls):
+            break
+        messages += (message,)
+        results = await answer_all(kit, ctx, here, calls, messages)
+        if not isinstance(results, list):
+            return results
+        if transfer := turn.transfers.get(ctx._path):
+            return Success(Reply(agent_name=name, handoff=transfer.target, usage=turn.usage))
+        if finals := [result for result in results if result.final]:
+            message = Message.model(finals[0].text)
+            speaker = Context(turn, turn.state, name, (*path, round + 1), ctx._channel)
+            await speaker.send(TextChunk(message.text))
+            break
+        messages += (Message("tool", results),)
+    return Success(Reply(message.text, message=message, agent_name=name, usage=turn.usage))
+
+
+async def _ask(
+    kit: Kit, parent: Context, path: Path, messages: tuple[Message, ...]
+) -> Message | Outcome[Reply]:
+    """The model's next message, entered in the journal; or the failure that ends the agent."""
+    turn, agent = turn_of(parent), kit.agent
+    turn.model_calls += 1
+    if turn.model_calls > (cap := turn.plan.limits.model_calls):
+        advice = "If that many are expected, raise Runner(max_model_calls=...)."
+        return Failure(LimitExceeded(f"The run reached its cap of {cap} model calls. {advice}"))
+    try:
+        instructions = render(agent.instructions, turn.state)
+    except InvalidInput as missing:
+        return Failure(missing)
+    request = ModelRequest(
+        messages,
+        instructions,
+        kit.offered,
+        kit.output_schema,
+        kit.model_name,
+        agent.settings,
+        agent.provider_tools,
+    )
+    ctx = Context(turn, turn.state, agent.name, path, parent._channel if turn.emit else None)
+    result = await kit.model(ctx, request)
+    if type(result) is not Success:
+        return turn.failed(result, ctx)  # type: ignore[no-any-return]
+    message: Message = result.unwrap().message
+    if message.role != "model":
+        message = evolve(message, role="model")
+    if not (calls := message.tool_calls):
+        turn.journal.note(path, message)
+        return message
+    if len({call.id for call in calls if call.id}) < len(calls):
+        message = _with_ids(message)
+    # A layer round us that may rewrite text will see only the last message, so not this one's.
+    unseen = parent._channel is not turn.channel
+    await turn.journal.write(path, message.with_text("") if unseen else message)
+    return message
+
+
+def _with_ids(message: Message) -> Message:
+    """The message with an id of its own on each call."""
+    taken, parts = {""}, []
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            part = evolve(part, id=f"call_{new_id()}") if part.id in taken else part
+            taken.add(part.id)
+        parts.append(part)
+    return Message(message.role, parts, provider=message.provider)

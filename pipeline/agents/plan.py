@@ -1,0 +1,148 @@
+"""Finds a runner's agents, and composes each one's stacks, once."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from attrs import frozen
+
+from pipeline.agents import calls, flow, loop, workflows
+from pipeline.agents.agent import TRANSFER, Agent, BaseAgent, Delegate, Parallel, Workflow
+from pipeline.failures import HookWarning
+from pipeline.hooks import Hooks, leaves
+from pipeline.layer import Handler, Point, name_of
+from pipeline.messages import Message
+from pipeline.model import counted
+from pipeline.payloads import AgentCall, Reply, Tool
+from pipeline.stack import Stack
+
+# Gives a stack and its innermost handler as one handler. Tracing has its own.
+Compose = Callable[[Point, Stack[Any, Any], Handler[Any, Any]], Handler[Any, Any]]
+
+
+class Limits(NamedTuple):
+    """Per run."""
+
+    model_calls: int
+    handoffs: int
+
+
+@frozen
+class Plan:
+    """All that is the same from turn to turn. `hooks` has the runner's layers and the agent's."""
+
+    root: str
+    agents: Mapping[str, BaseAgent]
+    hooks: Mapping[str, Hooks]
+    limits: Limits
+    run: Handler[Message, Reply]
+    invoke: Mapping[str, Handler[AgentCall, Reply]]
+    parsers: Mapping[str, Callable[[str], Any]]
+
+
+def resolve(root: BaseAgent, outer: Hooks) -> tuple[dict[str, BaseAgent], dict[str, Hooks]]:
+    """Every agent that `root` can reach, and the hooks in force on each."""
+    agents: dict[str, BaseAgent] = {}
+    found = [root]
+    while found:
+        agent = found.pop(0)
+        if agent.name not in agents:
+            agents[agent.name] = agent
+            found += _reached_from(agent)
+        elif agents[agent.name] is not agent:
+            raise ValueError(
+                f"Two different agents are named {agent.name!r}. Rename one, or hand back to an "
+                f"agent by its name, as in handoffs=[{agent.name!r}]."
+            )
+    hooks = {name: outer + agent.hooks for name, agent in agents.items()}
+    for name, agent in agents.items():
+        if isinstance(agent, Agent):
+            _check(agent, hooks[name], agents)
+    return agents, hooks
+
+
+def _reached_from(agent: BaseAgent) -> Iterator[BaseAgent]:
+    if isinstance(agent, Workflow):
+        yield from agent.agents
+    elif isinstance(agent, Agent):
+        yield from (target for target in agent.handoffs if isinstance(target, BaseAgent))
+        yield from (it.handler.agent for it in agent.tools if isinstance(it.handler, Delegate))
+
+
+def _check(agent: Agent, hooks: Hooks, agents: Mapping[str, BaseAgent]) -> None:
+    for target in agent.handoffs:
+        if isinstance(target, str) and target not in agents:
+            raise ValueError(
+                f"{agent.name} hands off to {target!r}, but the runner's agents are "
+                f"{', '.join(agents)}. Correct the name, or pass the agent itself."
+            )
+    guards = [layer.name for layer in leaves(hooks.tool) if "observer" not in layer.roles]
+    if agent.provider_tools and guards:
+        warnings.warn(
+            f"The provider_tools of {agent.name} run at the provider, so they cannot be guarded by "
+            f"{', '.join(guards)}. Remove them, or withhold them from the request with hide_tools.",
+            HookWarning,
+            stacklevel=4,
+        )
+
+
+def build(
+    agents: Mapping[str, BaseAgent],
+    hooks: Mapping[str, Hooks],
+    limits: Limits,
+    compose: Compose = lambda point, stack, handler: stack.wrap(handler),
+) -> Plan:
+    """The plan for what `resolve` found."""
+    invoke, parsers = {}, {}
+    body: Handler[AgentCall, Reply]
+    for name, agent in agents.items():
+        if isinstance(agent, Agent):
+            schema = None
+            if agent.output_type is not None:
+                from pipeline.agents.schemas import read_output_type
+
+                schema, parsers[name] = read_output_type(agent.output_type)
+            body = partial(loop.converse, _kit(agent, agents, hooks[name], schema, compose))
+        elif isinstance(agent, Parallel):
+            body = partial(workflows.at_once, agent)
+        else:
+            assert isinstance(agent, Workflow)
+            body = partial(workflows.in_order, agent)
+        invoke[name] = compose("agent", hooks[name].agent, _named(body, name))
+    root = next(iter(agents))
+    run = compose("run", hooks[root].run, _named(partial(flow.start), "turn"))
+    return Plan(root, MappingProxyType(agents), hooks, limits, run, invoke, parsers)
+
+
+def _named(handler: Any, name: str) -> Any:
+    handler.__name__ = name
+    return handler
+
+
+def _kit(
+    agent: Agent,
+    agents: Mapping[str, BaseAgent],
+    hooks: Hooks,
+    output_schema: Mapping[str, Any] | None,
+    compose: Compose,
+) -> loop.Kit:
+    targets = [agents[it] if isinstance(it, str) else it for it in agent.handoffs]
+    return loop.Kit(
+        agent=agent,
+        model_name=name_of(agent.model),
+        output_schema=output_schema,
+        offered=(*agent.tools, *map(_transfer_tool, targets)),
+        tools={tool.name: tool for tool in agent.tools},
+        transfers={TRANSFER + target.name: target.name for target in targets},
+        model=compose("model", hooks.model, counted(agent.model)),
+        tool=compose("tool", hooks.tool, calls.dispatcher(agent.tools)),
+        handoff=compose("handoff", hooks.handoff, calls.transfer),
+    )
+
+
+def _transfer_tool(target: BaseAgent) -> Tool:
+    description = f"Hand the conversation over to the {target.name} agent. {target.description}"
+    schema = {"type": "object", "properties": {}}
+    return Tool(TRANSFER + target.name, description.strip(), schema, calls.transfer)

@@ -1,0 +1,111 @@
+"""The working state of one turn on our own runner."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from attrs import evolve
+from returns.result import Failure
+
+from pipeline.channel import UNHEARD
+from pipeline.context import Context
+from pipeline.failures import Paused
+from pipeline.pauses import Pending
+from pipeline.run import Path, Run, new_id
+
+if TYPE_CHECKING:
+    from pipeline.agents.journal import Journal
+    from pipeline.agents.plan import Plan
+    from pipeline.events import Event
+    from pipeline.layer import Outcome
+    from pipeline.messages import Message, ToolCall
+    from pipeline.stores.base import Lease, Transfer
+
+Emit = Callable[["Event"], Awaitable[None]]
+
+
+class Frame(NamedTuple):
+    """What an agent starts from. It travels beside the `agent` stack, not through it."""
+
+    messages: tuple[Message, ...]
+    message: Message
+    loop_exit: Path | None = None
+    quiet: bool = False  # Inside an agent used as a tool, which the caller does not hear.
+    depth: int = 0
+
+
+class Turn(Run):
+    """A run with agents in it."""
+
+    plan: Plan
+    lease: Lease
+    journal: Journal
+    history: tuple[Message, ...]
+    agent: str  # In charge now.
+    first_agent: str
+    emit: Emit | None = None
+    channel = UNHEARD
+    undecided: Mapping[Path, Pending] = {}
+    entered = False  # Past the `run` layers.
+    tool_ran = False
+    model_calls = 0
+    handoffs = 0
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.frames: dict[Path, Frame] = {}
+        self.transfers: dict[Path, Transfer] = {}
+        self.waiting: dict[str, Path] = {}
+        self._attempts: dict[Path, int] = {}
+
+    def attempt(self, path: Path) -> tuple[Path, tuple[Message, ...]]:
+        """A path for one call of `next` from the stack at `path`, and what earlier ones finished.
+
+        A layer that tries an agent again must not make it repeat a payment.
+        """
+        count = self._attempts.get(path, 0)
+        self._attempts[path] = count + 1
+        earlier: tuple[Message, ...] = ()
+        for index in range(count):
+            earlier += self.journal.messages((*path, index))
+        return (*path, count), earlier
+
+    def frame_around(self, ctx: Context) -> Frame:
+        """The frame of the agent that made a tool call."""
+        return self.frames[ctx._path[:-3]]  # Less the attempt, the round and the call.
+
+    def failed(self, result: Outcome[Any], ctx: Context, call: ToolCall | None = None) -> Any:
+        """A failure that came out of the stack at `ctx`. A new pause gets its `Pending` here."""
+        paused = result.failure()
+        if not isinstance(paused, Paused) or paused.pending:
+            return result
+        pending = self.undecided.get(ctx._path) or Pending(
+            new_id(),
+            paused.call or call,
+            paused.message,
+            paused.credential,
+            ctx.agent_name,
+            ctx.user_id,
+            ctx.session_id,
+        )
+        self.waiting[pending.id] = ctx._path
+        return Failure(evolve(paused, pending=(pending,)))
+
+
+def turn_of(ctx: Context) -> Turn:
+    """The turn that a context of our runner belongs to."""
+    return ctx._run  # type: ignore[return-value]
+
+
+def first_failure(results: list[Outcome[Any]]) -> Outcome[Any] | None:
+    """What ends a group of parallel calls, if anything: a fault, or else all their pauses."""
+    pauses = []
+    for result in results:
+        if isinstance(result, Failure):
+            if not isinstance(paused := result.failure(), Paused):
+                return result
+            pauses.append(paused)
+    if not pauses:
+        return None
+    return Failure(evolve(pauses[0], pending=tuple(it for p in pauses for it in p.pending)))
