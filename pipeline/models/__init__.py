@@ -1,0 +1,1 @@
+"""Models: the innermost handlers. No SDK is imported until one is used."""
