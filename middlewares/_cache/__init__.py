@@ -1,0 +1,1 @@
+"""The parts of `cache`: its keys, where it keeps entries, and the calls under way."""

@@ -1,0 +1,50 @@
+"""Lets identical calls wait for the first, on whichever event loop each one is."""
+
+import asyncio
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# The leader may be held up for good, as by a stream that nobody reads.
+PATIENCE = 30.0  # Seconds.
+# Or callers would queue behind each other's failures, one at a time.
+MAX_WAITS = 3
+
+
+class Flight(Generic[T]):
+    """One caller's place among those with the same key. `flights` holds the leaders.
+
+    There is no lock: each step is one atomic operation on a dict or a list.
+    """
+
+    __slots__ = ("_flights", "_followers", "_key", "_task")
+
+    def __init__(self, flights: dict[str, "Flight[T]"], key: str) -> None:
+        self._flights, self._key = flights, key
+        self._task = asyncio.current_task()
+        self._followers: list[asyncio.Future[T | None]] = []
+
+    async def join(self) -> T | None:
+        """Another caller's value, or `None` if this one must get its own and then `land`."""
+        for _ in range(MAX_WAITS):
+            leader = self._flights.setdefault(self._key, self)
+            if leader._task is self._task:  # This flight, or one that it is nested in.
+                break
+            leader._followers.append(landing := asyncio.get_running_loop().create_future())
+            if self._flights.get(self._key) is not leader:
+                continue  # It landed on another thread, and may have missed us.
+            await asyncio.wait([landing], timeout=PATIENCE)
+            if not landing.done():
+                break
+            if (value := landing.result()) is not None:
+                return value
+        return None
+
+    def land(self, value: T | None) -> None:
+        """Hand the value to those who wait. With `None`, one of them takes over."""
+        if self._flights.get(self._key) is self:
+            del self._flights[self._key]
+            for landing in self._followers:
+                with suppress(RuntimeError):  # Its loop has closed.
+                    landing.get_loop().call_soon_threadsafe(landing.set_result, value)
