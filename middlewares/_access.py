@@ -1,0 +1,74 @@
+"""The rules that `authorize` and `hide_tools` share."""
+
+import unicodedata
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import lru_cache
+from inspect import signature
+from typing import Any, TypeAlias
+
+from pipeline import Context, Crashed, resolved
+
+TRANSFER = "transfer_to_"
+_ADMIN = frozenset({"admin"})
+
+Predicate: TypeAlias = Callable[[Context, Any], Awaitable[bool | None] | bool | None]
+Rules: TypeAlias = Mapping[str, Iterable[str]] | Predicate
+# Of a context, a tool or a call, and whether that is a handoff. A crash means "cannot tell".
+Permits: TypeAlias = Callable[[Context, Any, bool], Awaitable[bool | Crashed]]
+
+
+def folded(name: str) -> str:
+    """A name without regard to case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+_role = lru_cache(maxsize=256)(folded)
+
+
+def check_function(fn: Any, what: str, *parameters: str) -> None:
+    """Refuse now what could not be called later."""
+    try:
+        signature(fn).bind(*parameters)
+    except TypeError:
+        raise TypeError(f"{what} must be a function of ({', '.join(parameters)}).") from None
+
+
+async def verdict(layer: str, predicate: Predicate, ctx: Context, value: Any) -> bool | Crashed:
+    """What a predicate says. Only `True` allows, since a `Failure` or a `Denied` is truthy too."""
+    said = await resolved(predicate(ctx, value))
+    if said is None or isinstance(said, bool):
+        return bool(said)
+    message = f"The predicate of {layer} returned {type(said).__name__}. Expected True or False."
+    return Crashed(message, layer=layer)
+
+
+def read_rules(layer: str, rules: Rules) -> tuple[Permits, Mapping[str, Any]]:
+    """The rules as a function, and as options to show."""
+    if not isinstance(rules, Mapping):
+        check_function(
+            rules, 'Unless it is a dict such as {"tool": ["role"]}, `rules`', "ctx", "call"
+        )
+        options = {"rules": getattr(rules, "__name__", type(rules).__name__)}
+        return lambda ctx, tool, _: verdict(layer, rules, ctx, tool), options
+    table = {name: _roles(name, roles) for name, roles in rules.items()}
+
+    async def permits(ctx: Context, tool: Any, is_handoff: bool) -> bool | Crashed:
+        role = ctx.state.get("user:role", "user")
+        if not isinstance(role, str):
+            message = f"{layer} needs a str in `user:role`, not a {type(role).__name__}."
+            return Crashed(f"{message} For several roles, use a predicate.", layer=layer)
+        if is_handoff and tool.name not in table:
+            return True
+        return _role(role) in table.get(tool.name, _ADMIN)
+
+    return permits, {"rules": {name: sorted(roles) for name, roles in table.items()}}
+
+
+def _roles(tool: str, roles: Iterable[str]) -> frozenset[str]:
+    if not isinstance(tool, str):
+        raise TypeError(f"Rules are keyed by a tool's name, not by a {type(tool).__name__}.")
+    if isinstance(roles, Iterable) and not isinstance(roles, str):
+        listed = list(roles)
+        if all(isinstance(role, str) and role.strip() for role in listed):
+            return frozenset(map(folded, listed))
+    raise TypeError(f"The roles for {tool!r} must be a list of names, such as ['admin'].")

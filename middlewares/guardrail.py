@@ -1,0 +1,129 @@
+"""Refuses messages that hold forbidden words or phrases."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+from attrs import evolve
+
+from middlewares import _screening
+from middlewares._terms import Terms
+from pipeline import (
+    Add,
+    Blocked,
+    Context,
+    Handler,
+    Layer,
+    Message,
+    ModelRequest,
+    Outcome,
+    ToolCall,
+    ToolResult,
+    describe,
+    incremental,
+    streaming,
+)
+
+__all__ = ["guardrail"]
+
+
+def guardrail(
+    terms: Iterable[str],
+    *,
+    input: bool = True,
+    output: bool = False,
+    message: str = _screening.REFUSAL,
+) -> Layer[Any, Any]:
+    """Block a turn that holds one of `terms` as a whole word or phrase, and reply with `message`.
+
+    Case, accents, spacing and invisible characters make no difference. A user's forbidden message
+    adds 1 to `user:violation_count`. On the `model` stack, older ones are left out of the request.
+
+    Args:
+        terms: The forbidden words and phrases.
+        input: Check the user's message or, on the `tool` stack, the tool's result.
+        output: Check the model's text and tool arguments. This holds a stream back.
+        message: What a refused user sees.
+    """
+    _screening.check_options(input, output, message)
+    forbidden = Terms(terms)
+    if not forbidden:
+        raise ValueError("guardrail needs at least one term.")
+
+    async def check(ctx: Context, said: Message) -> Blocked | None:
+        if (term := forbidden.find(_texts(said))) is None:
+            return None
+        if said.role == "user":
+            await _count_violation(ctx, said)
+        return Blocked(message, reason=f"The {said.role} message holds the term {term!r}.")
+
+    def read(history: _History, said: Message) -> _History:
+        length, cuts, cutting_from = history
+        if said.role == "user":
+            if cutting_from is not None:
+                cuts = (cutting_from, length, cuts)
+            cutting_from = None if forbidden.find(_texts(said)) is None else length
+        return _History(length + 1, cuts, cutting_from)
+
+    scan = incremental(read, _History())
+    screen = _screening.screening(check if input else None, check if output else None)
+    screen_output = _screening.screening(None, check) if output else None
+
+    async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
+        if input and isinstance(payload, ModelRequest):
+            history = scan(payload.messages)
+            if history.cutting_from is None:  # The scan has cleared this turn's message.
+                payload = _without(history.cuts, payload) if history.cuts else payload
+                return await (
+                    screen_output(ctx, payload, next) if screen_output else next(ctx, payload)
+                )
+        return await screen(ctx, payload, next)
+
+    return describe(
+        "guardrail",
+        {"terms": len(forbidden), "input": input, "output": output},
+        points=_screening.POINTS,
+        roles=["policy"],
+        inside=_screening.OUTSIDE_AN_OUTPUT_CHECK if output else {},
+    )(layer if output else streaming(layer))
+
+
+# The start and end of the newest span, then the older spans: a list that grows without copying.
+_Cuts: TypeAlias = tuple[int, int, "_Cuts"] | None
+
+
+class _History(NamedTuple):
+    """A forbidden message is cut with all that answered it, so calls go with their results."""
+
+    length: int = 0
+    cuts: _Cuts = None
+    cutting_from: int | None = None  # Set if the latest user message is forbidden.
+
+
+def _without(cuts: _Cuts, request: ModelRequest) -> ModelRequest:
+    kept, until = [], len(request.messages)
+    while cuts:
+        start, end, cuts = cuts
+        kept.append(request.messages[end:until])
+        until = start
+    return evolve(request, messages=chain(request.messages[:until], *reversed(kept)))
+
+
+def _texts(message: Message) -> Iterator[str]:
+    """Each way in which the message may be read."""
+    parts = message.parts
+    yield " ".join([part for part in parts if isinstance(part, str)])
+    if len(parts) > 1:  # Text parts run together: if they touch or, in a reply, always.
+        gap = " " if message.role == "user" else ""
+        yield "".join([part if isinstance(part, str) else gap for part in parts])
+    for part in parts:
+        if isinstance(part, ToolCall | ToolResult):
+            data = part.args if isinstance(part, ToolCall) else part.value
+            yield from (str(leaf) for leaf in _screening.leaves(data) if leaf is not None)
+
+
+async def _count_violation(ctx: Context, said: Message) -> None:
+    # Parallel agents each meet the same message, and only the first counts it.
+    seen = f"temp:guardrail:{hash(said.text)}"
+    if (await ctx.apply(Add(seen))).state[seen] == 1:
+        await ctx.apply(Add("user:violation_count"))

@@ -1,0 +1,94 @@
+"""Writes the start and end of each call to a standard logger."""
+
+import logging
+from time import perf_counter
+from typing import Any
+
+from returns.result import Failure
+
+from middlewares._watching import CANCELLED, ending, error_type, subject
+from pipeline import (
+    AgentCall,
+    Context,
+    Crashed,
+    Handler,
+    Handoff,
+    Layer,
+    ModelRequest,
+    ModelResponse,
+    Outcome,
+    Reply,
+    describe,
+    streaming,
+)
+
+__all__ = ["log"]
+
+
+def log(
+    logger: logging.Logger | str = "middlewares.log",
+    *,
+    level: int = logging.INFO,
+    contents: bool = False,
+) -> Layer[Any, Any]:
+    """Log each call's start, and its end with the outcome and duration. It fits every stack.
+
+    List it first, so that it sees what the other layers refuse. Failures are logged at WARNING
+    or above. Messages, arguments and results are left out unless `contents` is true.
+    """
+    out = logging.getLogger(logger) if isinstance(logger, str) else logger
+    if not isinstance(out, logging.Logger | logging.LoggerAdapter):
+        raise TypeError("`logger` must be a logging.Logger, or the name of one.")
+    if not isinstance(level, int):
+        raise TypeError("`level` must be a number, such as logging.DEBUG.")
+    failure_level = max(level, logging.WARNING)
+
+    def write(level: int, ctx: Context, payload: object, text: str, **fields: object) -> None:
+        point, name = subject(ctx, payload)
+        fields.update(
+            point=point,
+            name=name,
+            app=ctx.app,
+            agent_name=ctx.agent_name,
+            user_id=ctx.user_id,
+            session_id=ctx.session_id,
+            invocation_id=ctx.invocation_id,
+            call_id=ctx.call_id,
+        )
+        line = "[%s] %s %r %s"
+        out.log(level, line, ctx.invocation_id, point, name, text, extra={"hookstack": fields})
+
+    @describe("log", {"contents": True} if contents else {}, roles=["observer"])
+    @streaming
+    async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
+        enabled = out.isEnabledFor(level)
+        if enabled:
+            event = "resumed" if ctx.resumed else "started"
+            text = f"{event}: {_shown(payload)!r}" if contents else event
+            write(level, ctx, payload, text, event=event)
+        result, began = CANCELLED, perf_counter()
+        try:
+            result = await next(ctx, payload)
+            return result
+        finally:
+            seconds, event = perf_counter() - began, ending(result)
+            if enabled or event == "failed":
+                text = f"{event} in {seconds * 1000:.1f} ms{_details(result, event, contents)}"
+                severity = failure_level if event == "failed" else level
+                write(severity, ctx, payload, text, event=event, seconds=seconds)
+
+    return layer
+
+
+def _details(result: Outcome[Any], event: str, contents: bool) -> str:
+    value = result.failure() if isinstance(result, Failure) else result.unwrap()
+    if contents or isinstance(value, Crashed):  # A crash's message holds no contents.
+        return f": {_shown(value)!r}"
+    return f": {error_type(result)}" if event == "failed" else ""
+
+
+def _shown(value: object) -> object:
+    """What is new in a payload or a result: never the whole history."""
+    if isinstance(value, ModelRequest | Handoff):
+        return value.messages[-1] if value.messages else None
+    return value.message if isinstance(value, AgentCall | ModelResponse | Reply) else value
