@@ -31,7 +31,8 @@ _CUES = {
         order invoice ticket reference ref sku serial tracking parcel shipment label booking case
         confirmation transaction receipt po rma id uuid isbn issn ean upc barcode doi pmid imei
         part item model product policy claim patent license licence passport routing zip postcode
-        timestamp epoch checksum hash commit index total amount balance price npi mrn ein vat""",
+        timestamp epoch checksum hash commit index total amount balance price npi mrn ein vat
+        created updated duration size count""",
     "version": "version versions ver v build release firmware section chapter clause oid",
 }
 LOOK_ALIKES = ("other", "version")

@@ -12,6 +12,7 @@ from middlewares._pii.numbers import Candidate
 from middlewares._pii.rules import candidates, undecided_from
 
 KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "secret")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 @attrs.frozen
@@ -46,25 +47,31 @@ class Finder:
     patterns: tuple[tuple[str, re.Pattern[str]], ...]
     detectors: tuple[Detector, ...]
 
-    def __call__(self, text: str, start: int = 0) -> list[Span]:
-        """The spans from `start` on, in order and apart. The text before it is only context."""
-        folded = fold(text)
-        found = candidates(folded.text, folded.index(start)) if self.kinds else []
-        wanted = [candidate for candidate in found if candidate[2] in self.kinds]
-        return merged([*_as_typed(folded, wanted), *self._custom(text, start)])
+    @property
+    def options(self) -> dict[str, object]:
+        """What a layer shows of this. A pattern may spell out a secret, so only its kind shows."""
+        shown = {
+            "kinds": sorted(self.kinds),
+            "patterns": [kind for kind, _ in self.patterns],
+            "detectors": [_name(detector) for detector in self.detectors],
+        }
+        return {name: it for name, it in shown.items() if it and it != sorted(KINDS)}
 
-    def after_label(self, label: str, text: str) -> list[Span]:
-        """The spans of a field's value, with its name as a cue: `{"phone": "5550123"}`."""
-        if not label:
-            return self(text)
-        # "homePhone" reads as "home Phone".
-        lead = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label[-BEHIND:]) + ": "
-        cued = attrs.evolve(self, patterns=(), detectors=())(lead + text)
-        shift = len(lead)
-        spans = [
-            Span(max(0, s.start - shift), s.end - shift, s.kind) for s in cued if s.end > shift
+    def __call__(self, text: str, field: str = "") -> list[Span]:
+        """The spans of `text`, in order and apart. Its field's name, such as "fax", is a cue."""
+        if not text:
+            return []
+        if "secret" in self.kinds and field.lower().endswith(("password", "passwd")):
+            return [Span(0, len(text), "secret")]
+        lead = field and _CAMEL_HUMP.sub(" ", field[-BEHIND:]) + ": "
+        folded, shift = fold(lead + text), len(lead)
+        wanted = [found for found in candidates(folded.text, 0) if found[2] in self.kinds]
+        built_in = [
+            Span(max(0, span.start - shift), span.end - shift, span.kind)
+            for span in _as_typed(folded, wanted)
+            if span.end > shift
         ]
-        return merged([*spans, *self._custom(text, 0)])
+        return merged([*built_in, *self._custom(text, 0)])
 
     def settled(self, text: str, start: int, hold: int) -> tuple[list[Span], int, int]:
         """Search text that may go on: the final spans, where they stop, and where context starts.
@@ -148,8 +155,12 @@ def _compiled(kind: str, pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     return compiled
 
 
+def _name(detector: Detector) -> str:
+    return getattr(detector, "__name__", type(detector).__name__)
+
+
 def _checked(found: SpanLike, detector: Detector, length: int) -> Span:
-    name = getattr(detector, "__name__", type(detector).__name__)
+    name = _name(detector)
     try:
         span = Span(int(found.start), int(found.end), str(found.kind))
     except (AttributeError, TypeError):

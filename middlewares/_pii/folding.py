@@ -9,6 +9,7 @@ from functools import lru_cache
 import attrs
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7f][^\x00-\x7f]*")
+_ESCAPED_BREAK = re.compile(r"\\[nrt]")  # In JSON, that letter is no part of the next word.
 
 
 @attrs.frozen
@@ -29,10 +30,9 @@ class Folded:
 
 
 def fold(text: str) -> Folded:
-    """Fold character by character, so that a text folds the same however it is split."""
-    if text.isascii():
-        return Folded(text.lower())
-    folded = _NOT_ASCII.sub(lambda run: "".join(map(_plain, run[0])), text).lower()
+    """Fold with no look ahead, so that the start of a text folds the same whatever follows."""
+    plain = text if text.isascii() else _NOT_ASCII.sub(_plain_run, text)
+    folded = _ESCAPED_BREAK.sub(r"\\\n", plain.lower())
     if len(folded) == len(text):
         return Folded(folded)
     dropped = [
@@ -42,6 +42,10 @@ def fold(text: str) -> Folded:
         if not _plain(char)
     ]
     return Folded(folded, dropped, [offset - count for count, offset in enumerate(dropped)])
+
+
+def _plain_run(run: re.Match[str]) -> str:
+    return "".join(map(_plain, run[0]))
 
 
 @lru_cache(maxsize=16_384)

@@ -1,22 +1,11 @@
 """Redaction of text that arrives in pieces."""
 
-from collections.abc import Callable, Iterable
-
 import attrs
 
-from middlewares._pii.finder import Finder, Span
+from middlewares._pii.finder import Finder
+from middlewares._pii.rewriting import replaced
 
 _ALWAYS_SEARCH_BELOW = 512
-
-
-def replaced(text: str, spans: Iterable[Span], stand_in: Callable[[str, str], str]) -> str:
-    """`text` with `stand_in(kind, value)` in place of each span."""
-    pieces: list[str] = []
-    at = 0
-    for span in spans:
-        pieces += text[at : span.start], stand_in(span.kind, text[span.start : span.end])
-        at = span.end
-    return "".join(pieces) + text[at:] if pieces else text
 
 
 def label(kind: str, value: str) -> str:
@@ -24,16 +13,14 @@ def label(kind: str, value: str) -> str:
     return f"[{kind.upper()} REDACTED]"
 
 
-@attrs.define
+@attrs.define(repr=False)
 class HoldBack:
-    """Redacts one stream. Its output, joined, is the same however the input was split."""
+    """Redacts one stream. What it has given is always the start of the whole text, redacted."""
 
     find: Finder
     hold: int = 0
-    _context: str = attrs.field(
-        default="", repr=False
-    )  # the end of what has gone out, as it came in
-    _held: list[str] = attrs.field(factory=list, repr=False)
+    _context: str = ""  # the end of what has gone out, as it came in
+    _held: list[str] = attrs.Factory(list)
     _wait: int = 0
 
     def feed(self, chunk: str) -> str:
@@ -42,20 +29,9 @@ class HoldBack:
         self._wait -= len(chunk)
         if self._wait > 0:
             return ""
-        text = self._context + "".join(self._held)
-        spans, cut, context = self.find.settled(text, len(self._context), self.hold)
-        released = self._redacted(text[:cut], spans)
+        text, start = self._context + "".join(self._held), len(self._context)
+        spans, cut, context = self.find.settled(text, start, self.hold)
         self._context, self._held = text[context:cut], [text[cut:]]
         # Searching a long undecided tail at every chunk would take quadratic time.
         self._wait = (len(text) - context - _ALWAYS_SEARCH_BELOW) // 4
-        return released
-
-    def finish(self) -> str:
-        """Give the rest, and start afresh."""
-        text = self._context + "".join(self._held)
-        released = self._redacted(text, self.find(text, len(self._context)))
-        self._context, self._held, self._wait = "", [], 0
-        return released
-
-    def _redacted(self, text: str, spans: Iterable[Span]) -> str:
-        return replaced(text, spans, label)[len(self._context) :]
+        return replaced(text[:cut], spans, label)[start:]

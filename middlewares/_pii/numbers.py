@@ -28,7 +28,7 @@ _GROUPED_CARD = re.compile(
     r"(?<![\d.-])(?=(\d{4}( ?[ -] ?)(?:\d{4}\2\d{4}\2\d{4}|\d{6}\2\d{5}))\b)"
 )
 _CARD_SHAPE = re.compile(r"\d+|\d{4}(?:[ .-]+\d{3,7}){2,3}(?:[ -]\d{1,3})?")
-_ISSUER = re.compile(r"4|5[0-8]|6|3[04-9]|2[2-7]|2131|1800")
+_ISSUER = re.compile(r"4|5[0-8]|6|3[04-9]|2[2-7]|(?:2131|1800)\d{11}\Z")
 _NOT_A_PHONE = re.compile(
     rf"{_DATE}|{_DOTTED_QUAD}|\+?\d{{1,3}}\.\d+|\d+\.\d\d?|(?:(?:19|20)\d\d[ /-]*){{2,}}"
 )

@@ -53,10 +53,11 @@ def named_secrets(text: str, start: int) -> Iterator[Candidate]:
     for match in _matches(_NAMES, _NAMED, text, start):
         yield match.start(), max(match.end(), match.end(3)), ""
         name, assignment, value = match.groups("")
-        value = value.rstrip(".")
+        value = value.rstrip(".\\")
         given = assignment or (name in ("bearer", "basic") and match[0].endswith(" "))
         shortest = 6 if name.startswith("passw") else 16
-        if given and len(value) >= shortest and re.search(r"[0-9!@#$%^+=]", value):
+        literal = match[0].endswith(("'", '"')) or re.search(r"[0-9!@#$%^+=]", value)
+        if given and literal and len(value) >= shortest:
             yield match.end(), match.end() + len(value), "secret"
 
 

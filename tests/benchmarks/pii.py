@@ -41,7 +41,6 @@ def stream(text):
     held = HoldBack(finder(KINDS, None, ()))
     for at in range(0, len(text), 4):
         held.feed(text[at : at + 4])
-    held.finish()
 
 
 def main():
