@@ -5,7 +5,20 @@ from middlewares.cache import cache
 from middlewares.guardrail import guardrail
 from middlewares.instruct import instruct
 from middlewares.log import log
+from middlewares.mask import mask
 from middlewares.pii import Span, find_pii
+from middlewares.redact import redact
 from middlewares.retry import retry
 
-__all__ = ["Span", "authorize", "cache", "find_pii", "guardrail", "instruct", "log", "retry"]
+__all__ = [
+    "Span",
+    "authorize",
+    "cache",
+    "find_pii",
+    "guardrail",
+    "instruct",
+    "log",
+    "mask",
+    "redact",
+    "retry",
+]
