@@ -18,7 +18,8 @@ from pipeline.stores.base import Pause
 async def commit(turn: Turn, *last: Message) -> None:
     """Settle the turn's messages. A turn that never got past the `run` layers leaves no mark."""
     if turn.entered:
-        await turn.lease.commit(transcript(turn.journal.steps) + last, turn.agent)
+        messages = transcript(turn.journal.steps, waiting=turn.undecided)
+        await turn.lease.commit(messages + last, turn.agent)
 
 
 async def finish(

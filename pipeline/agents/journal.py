@@ -12,7 +12,7 @@ USER: Path = (-1,)
 REPLY, TRANSFER, LOOP_ENDED = 2**30, 2**30 + 1, 2**30 + 2
 
 INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
-DECLINED = "The call was not run: the user sent a new message instead of deciding on it."
+DECLINED = "The call was declined and not run: the conversation went on without a decision on it."
 
 
 def error_result(call: ToolCall, message: str) -> ToolResult:
