@@ -1,13 +1,21 @@
-"""The notebook protocol. The drawing itself is loaded only when a notebook asks for it."""
+"""The notebook protocol. The drawing itself is loaded only when it is asked for."""
 
 from importlib import import_module
+from typing import Any
 
 
 class Drawn:
-    """A value that draws itself in a notebook."""
+    """A value that draws itself: as a picture in a notebook, and as text when printed."""
 
     __slots__ = ()
+
+    def __str__(self) -> str:
+        text: str = import_module("pipeline.explore").to_text(self)
+        return text
 
     def _repr_html_(self) -> str:
         html: str = import_module("pipeline.explore").to_html(self)
         return html
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
