@@ -1,47 +1,62 @@
 """Work on a conversation that is done once per message, not once per message per turn."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline.messages import Message
 
 T = TypeVar("T")
 
 
+class _Progress(NamedTuple):
+    """Kept on a message: the value up to and including it, given the messages before it."""
+
+    earlier: tuple[Message, ...]
+    value: Any
+    settled: int  # How many messages came before the turn that it is in.
+
+
 def incremental(step: Callable[[T, Message], T], initial: T) -> Callable[[Sequence[Message]], T]:
     """A function like `reduce(step, messages, initial)` that skips the messages it has seen.
 
     Make it once, in a middleware's factory. `step` must be pure, and must not change the value
-    that it is given. Progress is kept on the newest message, so it is freed with the conversation.
+    that it is given. Progress is kept on the messages, so it is freed with the conversation.
     """
 
     def fold(messages: Sequence[Message]) -> T:
         messages = tuple(messages)
-        done, value = _progress(fold, messages) or (0, initial)
+        done, found = _latest(fold, messages)
+        value, was_settled = (found.value, found.settled) if found else (initial, 0)
         if done == len(messages):
             return value
-        for message in messages[done:]:
-            value = step(value, message)
-        if done:
-            _memo(messages[done - 1]).pop(fold, None)
-        _memo(messages[-1])[fold] = (messages[:-1], value)
+        # The newest turn may yet be blocked or rebuilt, so progress is also kept just before it.
+        settled, anchor = was_settled, None
+        for index in range(done, len(messages)):
+            if index and messages[index].role == "user":
+                settled, anchor = index, value
+            value = step(value, messages[index])
+        moved = settled != was_settled
+        for outdated in messages[max(was_settled - moved, 0) : done]:
+            _memo(outdated).pop(fold, None)
+        if moved:
+            _memo(messages[settled - 1])[fold] = _Progress(messages[: settled - 1], anchor, settled)
+        _memo(messages[-1])[fold] = _Progress(messages[:-1], value, settled)
         return value
 
     return fold
 
 
-def _progress(key: object, messages: tuple[Message, ...]) -> tuple[int, Any] | None:
+def _latest(key: object, messages: tuple[Message, ...]) -> tuple[int, _Progress | None]:
     for index in range(len(messages) - 1, -1, -1):
-        if (memo := getattr(messages[index], "_memo", None)) and (entry := memo.get(key)):
-            earlier, value = entry
-            # Messages are shared, so this mostly compares pointers.
-            if len(earlier) == index and earlier == messages[:index]:
-                return index + 1, value
-    return None
+        memo = getattr(messages[index], "_memo", None)
+        # Messages are shared, so the comparison is mostly of pointers.
+        if memo and (progress := memo.get(key)) and progress.earlier == messages[:index]:
+            return index + 1, progress
+    return 0, None
 
 
-def _memo(message: Message) -> dict[object, Any]:
-    memo: dict[object, Any] | None = getattr(message, "_memo", None)
+def _memo(message: Message) -> dict[object, _Progress]:
+    memo: dict[object, _Progress] | None = getattr(message, "_memo", None)
     if memo is None:
         object.__setattr__(message, "_memo", memo := {})
     return memo

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pipeline import Blocked, ModelError, Text, ToolCall, after, guard
+from pipeline import Blocked, ModelError, Text, ToolCall, after, guard, incremental
 from pipeline.testing import Scripted
 from tests.helpers import (
     ADDRESS,
@@ -101,3 +101,20 @@ async def test_a_second_attempt_sees_the_calls_that_the_first_finished(point):
     runner = runner_for(model, tools=[pay], **{point: [again]})
     assert (await runner.run("go")).unwrap().text == "done"
     assert model.requests[2].messages == model.requests[1].messages == (await history(runner))[:-1]
+
+
+async def test_incremental_work_survives_tool_rounds_and_blocked_turns():
+    steps = []
+    count = incremental(lambda n, message: steps.append(1) or n + 1, 0)
+
+    def policy(ctx, request):
+        assert count(request.messages) == len(request.messages)
+        return Blocked("No.") if request.messages[-1].text == "bad" else None
+
+    model = Scripted(ToolCall("pay"), "ok", repeat=True)
+    runner = runner_for(model, tools=[pay], model=[guard(policy)])
+    for text in ["go", "go", "bad"] * 10:
+        steps.clear()
+        (await runner.run(text)).unwrap()
+        assert len(steps) <= 7
+    assert sum(bool(getattr(message, "_memo", None)) for message in await history(runner)) == 1
