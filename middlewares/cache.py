@@ -1,13 +1,14 @@
 """Answer a repeated model or tool call from what it gave before."""
 
 from collections.abc import Iterable
+from os import PathLike
 from typing import Any
 
 from attrs import evolve
 from returns.result import Success
 
 from middlewares._amounts import check_counts, check_seconds
-from middlewares._cache.entries import Answer, InMemory
+from middlewares._cache.entries import Answer, open_entries
 from middlewares._cache.flights import Flight
 from middlewares._cache.keys import key_of
 from pipeline import (
@@ -31,6 +32,7 @@ def cache(
     ttl: float = 3600,
     max_entries: int = 1000,
     shared: bool = False,
+    store: str | PathLike[str] | None = None,
 ) -> Layer[Any, Any]:
     """Cache model calls or, on the `tool` stack, calls to the named `tools`.
 
@@ -41,15 +43,17 @@ def cache(
         ttl: How long an entry lasts, in seconds.
         max_entries: How many entries to keep in memory.
         shared: Whether the users of an app get each other's answers.
+        store: A `redis://` URL, or a folder as a `Path` or a `file://` URL, to share the entries
+            between processes. While it cannot be used, calls pass through and that is logged.
     """
     check_seconds(ttl=ttl)
     check_counts(max_entries=max_entries)
     if not isinstance(shared, bool):
         raise TypeError("`shared` must be True or False.")
     names = _names(tools)
-    entries = InMemory(ttl, max_entries)
+    entries = open_entries(store, ttl, max_entries)
     flights: dict[str, Flight[Answer]] = {}
-    options = {"tools": sorted(names), "ttl": ttl, "shared": shared}
+    options = {"tools": sorted(names), "ttl": ttl, "shared": shared, "store": entries.name}
 
     @describe(
         "cache",

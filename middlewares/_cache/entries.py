@@ -1,20 +1,33 @@
-"""Where a cache keeps its answers."""
+"""Where a cache keeps its answers: in memory, in Redis or in a folder."""
 
+import logging
 import threading
-from typing import TypeAlias
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from math import ceil
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
 
+from attrs import frozen
 from cachetools import TTLCache
 
-from pipeline import ModelResponse, ToolResult
+from middlewares._backend import PREFIX, Backend, redis_at
+from pipeline import ModelResponse, StoreError, ToolResult, codec
+
+logger = logging.getLogger("middlewares.store")
 
 Answer: TypeAlias = ModelResponse | ToolResult
+_BYPASSED = "the cache lets every call through"
 
 
 class InMemory:
     """The answers themselves, which are frozen. The least recently used one goes first."""
 
+    name = ""
+
     def __init__(self, ttl: float, max_entries: int) -> None:
-        self._answers = TTLCache[str, Answer](max_entries, ttl)
+        self._answers: MutableMapping[str, Answer] = TTLCache(max_entries, ttl)
         self._lock = threading.Lock()
 
     async def get(self, key: str) -> Answer | None:
@@ -27,3 +40,68 @@ class InMemory:
     async def add(self, key: str, answer: Answer) -> None:
         with self._lock:
             self._answers[key] = answer
+
+
+@frozen
+class Stored:
+    """Answers as JSON. `write` never replaces an entry, which a newer release may have written."""
+
+    backend: Backend
+    read: Callable[[str], Any]
+    write: Callable[[str, bytes], object]
+
+    @property
+    def name(self) -> str:
+        return self.backend.name
+
+    async def get(self, key: str) -> Answer | None:
+        with suppress(StoreError):  # The back end has logged it.
+            if (data := await self.backend.run(self.read, key)) is not None:
+                return self._decoded(data)
+        return None
+
+    async def add(self, key: str, answer: Answer) -> None:
+        with suppress(StoreError):
+            await self.backend.run(self.write, key, codec.dumps(answer))
+
+    def _decoded(self, data: bytes) -> Answer | None:
+        with suppress(StoreError):
+            if isinstance(answer := codec.loads(data), Answer):
+                return answer
+        logger.warning("An entry in %s is damaged or in a newer format: a miss.", self.name)
+        return None
+
+
+def open_entries(store: object, ttl: float, max_entries: int) -> InMemory | Stored:
+    """The entries that `cache(store=...)` names."""
+    if store is None:
+        return InMemory(ttl, max_entries)
+    if isinstance(store, PathLike):
+        return _in_folder(Path(store), ttl)
+    if isinstance(store, str) and store.lower().startswith("file:///"):
+        from urllib.request import url2pathname
+
+        return _in_folder(Path(url2pathname(store[len("file://") :])), ttl)
+    if isinstance(store, str) and store.lower().startswith("redis"):
+        return _in_redis(store, ttl)
+    raise ValueError("`store` must be a redis:// URL, or a folder as a Path or a file:/// URL.")
+
+
+def _in_redis(url: str, ttl: float) -> Stored:
+    client, backend = redis_at(url, _BYPASSED)
+    return Stored(
+        backend,
+        lambda key: client.get(f"{PREFIX}:cache:{key}"),
+        lambda key, data: client.set(f"{PREFIX}:cache:{key}", data, px=ceil(ttl * 1000), nx=True),
+    )
+
+
+def _in_folder(folder: Path, ttl: float) -> Stored:
+    from middlewares._cache.disk import ERRORS, opener
+
+    opened = opener(folder := folder.expanduser().absolute())
+    return Stored(
+        Backend(str(folder), ERRORS, _BYPASSED),
+        lambda key: opened().get(key),
+        lambda key, data: opened().add(key, data, expire=ttl),
+    )

@@ -31,7 +31,8 @@ class Flight(Generic[T]):
             leader = self._flights.setdefault(self._key, self)
             if leader._task is self._task:  # This flight, or one that it is nested in.
                 break
-            leader._followers.append(landing := asyncio.get_running_loop().create_future())
+            landing: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
+            leader._followers.append(landing)
             if self._flights.get(self._key) is not leader:
                 continue  # It landed on another thread, and may have missed us.
             await asyncio.wait([landing], timeout=PATIENCE)
