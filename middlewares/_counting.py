@@ -1,0 +1,75 @@
+"""Counting calls across a pause, which `temp:` state does not outlast."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from returns.result import Failure
+
+from middlewares._digest import digest
+from pipeline import (
+    AgentCall,
+    Context,
+    Delete,
+    Handler,
+    Handoff,
+    HookError,
+    Message,
+    ModelRequest,
+    Outcome,
+    Paused,
+    Set,
+    ToolCall,
+)
+
+_TURN = "private:turn:"
+_POINTS = {
+    Message: "run",
+    AgentCall: "agent",
+    ModelRequest: "model",
+    ToolCall: "tool",
+    Handoff: "handoff",
+}
+
+
+def turn_key(ctx: Context, name: str) -> str:
+    """A state key that lasts for this turn. Write to it together with the `leftovers`."""
+    return f"{_TURN}{ctx.invocation_id}:{name}"
+
+
+def leftovers(ctx: Context) -> list[Delete]:
+    """The effects that remove the keys of earlier turns."""
+    current = turn_key(ctx, "")
+    return [
+        Delete(key) for key in ctx.state if key.startswith(_TURN) and not key.startswith(current)
+    ]
+
+
+async def count_once(
+    counter: str,
+    admit: Callable[[Context, Any], Awaitable[HookError | None]],
+    ctx: Context,
+    payload: Any,
+    next: Handler[Any, Any],
+) -> Outcome[Any]:
+    """Call `next` if `admit` has no objection, or had none before this call paused.
+
+    `ctx.resumed` alone cannot tell: a layer inside the one that paused has not seen the call yet.
+    """
+    # The state is read afresh, as `ctx` is the same for each attempt of a retry.
+    if ctx.resumed and (receipt := _receipt(counter, ctx)) in (await ctx.apply()).state:
+        await ctx.apply(Delete(receipt))
+    elif (refusal := await admit(ctx, payload)) is not None:
+        return Failure(refusal)
+    result = await next(ctx, payload)
+    if isinstance(result, Failure) and isinstance(result.failure(), Paused):
+        await ctx.apply(*leftovers(ctx), Set(_receipt(counter, ctx), True))
+    return result
+
+
+def _receipt(counter: str, ctx: Context) -> str:
+    return turn_key(ctx, f"counted:{digest(counter, ctx.agent_name, ctx.call_id)}")
+
+
+def point_of(payload: object) -> str:
+    """The hook point that has this kind of payload."""
+    return _POINTS.get(type(payload), "other")
