@@ -1,0 +1,121 @@
+"""Counts calls, failures, tokens and time, in this process."""
+
+from threading import Lock
+from time import perf_counter
+from typing import Any
+
+from attrs import frozen
+from returns.result import Success
+
+from middlewares._watching import CANCELLED, ending, subject
+from pipeline import Context, Handler, Outcome, Usage, describe, streaming
+
+__all__ = ["Metrics", "Stats", "metrics"]
+
+_MAX_NAMES = 1000  # At each hook point, since a model can make up tool names without end.
+_NO_USAGE = Usage()
+
+
+@frozen
+class Stats:
+    """The totals for one agent, model or tool.
+
+    A call is counted when it ends, so one that pauses and resumes counts once. `failures` are
+    faults and cancellations, and `refusals` are blocks and denials. Both are among `calls`.
+    """
+
+    calls: int = 0
+    failures: int = 0
+    refusals: int = 0
+    cache_hits: int = 0
+    pauses: int = 0
+    usage: Usage = _NO_USAGE
+    seconds: float = 0.0
+    max_seconds: float = 0.0
+
+    @property
+    def mean_seconds(self) -> float:
+        """The time that a call takes on average, less any wait for a person."""
+        return self.seconds / self.calls if self.calls else 0.0
+
+    def __add__(self, other: "Stats") -> "Stats":
+        return Stats(
+            self.calls + other.calls,
+            self.failures + other.failures,
+            self.refusals + other.refusals,
+            self.cache_hits + other.cache_hits,
+            self.pauses + other.pauses,
+            self.usage + other.usage,
+            self.seconds + other.seconds,
+            max(self.max_seconds, other.max_seconds),
+        )
+
+
+class Metrics:
+    """The layer that `metrics` makes, which also holds the totals."""
+
+    name = "metrics"
+
+    def __init__(self) -> None:
+        self._totals: dict[str, dict[str, Stats]] = {}
+        self._lock = Lock()  # One layer may serve the loops of several threads.
+
+    def snapshot(self) -> dict[str, dict[str, Stats]]:
+        """The totals so far, by hook point and then by name: `snapshot()["tool"]["pay"]`."""
+        with self._lock:
+            return {point: dict(by_name) for point, by_name in self._totals.items()}
+
+    @describe("metrics", roles=["observer"])
+    @streaming  # type: ignore[arg-type]  # Its type does not allow for `self`.
+    async def __call__(self, ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
+        point, name = subject(ctx, payload)
+        result, earlier, began = CANCELLED, ctx.usage, perf_counter()
+        try:
+            result = await next(ctx, payload)
+            return result
+        finally:
+            seconds, usage = perf_counter() - began, _NO_USAGE
+            if point == "run":
+                usage = _since(earlier, ctx.usage)
+            elif point == "model" and isinstance(result, Success):
+                # An agent's tokens are counted here, as parallel agents share one `ctx.usage`.
+                usage = result.unwrap().usage
+                self._add("agent", ctx.agent_name, Stats(usage=usage))
+            self._add(point, name, _one_call(ending(result), usage, seconds))
+
+    def _add(self, point: str, name: str, stats: Stats) -> None:
+        with self._lock:
+            by_name = self._totals.setdefault(point, {})
+            if name not in by_name and len(by_name) >= _MAX_NAMES:
+                name = "(other)"
+            by_name[name] = by_name[name] + stats if name in by_name else stats
+
+
+def metrics() -> Metrics:
+    """Count calls, failures, tokens and time for each agent, model and tool. It fits every stack.
+
+    Put one and the same layer on each stack that you want counted, and read its `snapshot()`.
+    The tokens of models and agents are counted on the `model` stack.
+    """
+    return Metrics()
+
+
+def _one_call(outcome: str, usage: Usage, seconds: float) -> Stats:
+    return Stats(
+        calls=int(outcome != "paused"),
+        failures=int(outcome in ("failed", "cancelled")),
+        refusals=int(outcome in ("blocked", "denied")),
+        cache_hits=int(outcome == "cached"),
+        pauses=int(outcome == "paused"),
+        usage=usage,
+        seconds=seconds,
+        max_seconds=seconds,
+    )
+
+
+def _since(earlier: Usage, now: Usage) -> Usage:
+    return Usage(
+        now.input_tokens - earlier.input_tokens,
+        now.output_tokens - earlier.output_tokens,
+        now.cached_tokens - earlier.cached_tokens,
+    )
