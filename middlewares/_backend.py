@@ -83,10 +83,11 @@ def redis_at(url: object, consequence: str) -> tuple["Redis", Backend]:
             socket_connect_timeout=REDIS_TIMEOUT,
             retry=Retry(NoBackoff(), 0),  # A command sent twice would count twice.
         )
-    except ValueError:  # Its message may quote part of the password.
+        client.connection_pool.make_connection()  # Connects to nothing, but checks the options.
+    except (ValueError, TypeError):  # Its message may quote part of the password.
         raise ValueError(
-            "`store` must look like redis://:password@host:6379/0. Percent-encode any / ? # or @ "
-            "in the password."
+            "`store` must look like redis://:password@host:6379/0, with only redis-py's options. "
+            "Percent-encode any / ? # or @ in the password."
         ) from None
     name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     return client, Backend(name, (redis.RedisError, OSError), consequence)

@@ -1,6 +1,7 @@
 """Answer a repeated model or tool call from what it gave before."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
 
@@ -36,15 +37,16 @@ def cache(
 ) -> Layer[Any, Any]:
     """Cache model calls or, on the `tool` stack, calls to the named `tools`.
 
-    Identical calls that overlap make one call. Failures and cut-off answers are never kept.
+    Identical calls that overlap make one call. Failures are never kept, nor are answers that
+    were cut off or do not fit the request's output schema.
 
     Args:
         tools: The tools whose result depends on their arguments alone, and that change nothing.
         ttl: How long an entry lasts, in seconds.
-        max_entries: How many entries to keep in memory.
+        max_entries: How many entries to keep in memory or in a folder. Redis has `maxmemory`.
         shared: Whether the users of an app get each other's answers.
-        store: A `redis://` URL, or a folder as a `Path` or a `file://` URL, to share the entries
-            between processes. While it cannot be used, calls pass through and that is logged.
+        store: A `redis://` URL, or a folder's path or `file://` URL, to share the entries between
+            processes. While it cannot be used, calls pass through and that is logged.
     """
     check_seconds(ttl=ttl)
     check_counts(max_entries=max_entries)
@@ -72,8 +74,8 @@ def cache(
             if answer := await flight.join() or await entries.get(key):
                 return Success(answer)
             result = await next(ctx, payload)
-            if type(result) is Success and (answer := _for_replay(result.unwrap())):
-                await entries.add(key, answer)
+            if type(result) is Success and _worth_keeping(payload, result.unwrap()):
+                await entries.add(key, answer := _for_replay(result.unwrap()))
             return result
         finally:
             flight.land(answer)
@@ -93,17 +95,33 @@ def _names(tools: Iterable[str] | None) -> frozenset[str]:
     return frozenset(names)
 
 
-def _for_replay(answer: Answer) -> Answer | None:
-    """The answer as a hit gives it, if it is fit to keep.
-
-    A call's id is an idempotency key, so it is blanked, and the runner makes a new one.
-    """
+def _worth_keeping(payload: Any, answer: Answer) -> bool:
+    """Whether the answer is sound. A bad one would be repeated for as long as it is kept."""
     if isinstance(answer, ToolResult):
-        return None if answer.is_error else evolve(answer, call_id="")
-    message, calls = answer.message, answer.message.tool_calls
-    if answer.finish_reason == "length" or any(call.malformed is not None for call in calls):
-        return None
-    if calls:
+        return not answer.is_error
+    if answer.finish_reason == "length":
+        return False
+    if calls := answer.message.tool_calls:
+        return all(call.malformed is None for call in calls)
+    return payload.output_schema is None or _fits(answer.text, payload.output_schema)
+
+
+def _fits(text: str, schema: Mapping[str, Any]) -> bool:
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+
+    try:  # An empty registry fetches no `$ref`.
+        return Draft202012Validator(schema, registry=Registry()).is_valid(json.loads(text))
+    except Exception:  # No JSON, or a schema in a provider's own dialect.
+        return False
+
+
+def _for_replay(answer: Answer) -> Answer:
+    """The answer as a hit gives it. A call's id is an idempotency key, so each hit gets its own."""
+    if isinstance(answer, ToolResult):
+        return evolve(answer, call_id="")
+    message = answer.message
+    if any(call.id for call in message.tool_calls):
         parts = [evolve(it, id="") if isinstance(it, ToolCall) else it for it in message.parts]
         message = evolve(message, parts=parts)
     return ModelResponse(message, finish_reason=answer.finish_reason, cached=True)

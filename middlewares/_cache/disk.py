@@ -1,31 +1,46 @@
-"""A folder of entries. This module is imported only when one is asked for."""
+"""Entries in a SQLite file. This module is imported only when one is asked for."""
 
 import sqlite3
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from time import time
 
-import diskcache
+from attrs import frozen
 
-ERRORS = (OSError, sqlite3.Error, diskcache.Timeout)
-MAX_BYTES = 2**30
+ERRORS = (OSError, sqlite3.Error)
 LOCK_WAIT = 2.0  # Seconds.
 
-
-class _NoPickle(diskcache.Disk):  # type: ignore[misc]
-    """We write only bytes, but diskcache would unpickle whatever a row said was pickled."""
-
-    def fetch(self, mode: int, *row: Any) -> Any:
-        return b"" if mode == diskcache.core.MODE_PICKLE else super().fetch(mode, *row)
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, expires REAL, json BLOB);
+CREATE INDEX IF NOT EXISTS by_expiry ON entries (expires);
+"""
 
 
-def opener(folder: Path) -> Callable[[], Any]:
-    """A function that gives the folder's cache, and tries to open it until that has worked."""
+@frozen
+class Folder:
+    """The newest `max_entries`. Each call has its own connection, so none is left to close."""
 
-    @cache
-    def opened() -> Any:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return diskcache.Cache(folder, LOCK_WAIT, _NoPickle, size_limit=MAX_BYTES)
+    path: Path
+    ttl: float
+    max_entries: int
 
-    return opened
+    def read(self, key: str) -> bytes | None:
+        with self._transaction() as db:
+            query = "SELECT json FROM entries WHERE key = ? AND expires > ?"
+            row = db.execute(query, (key, time())).fetchone()
+        return row[0] if row else None
+
+    def write(self, key: str, data: bytes) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM entries WHERE expires <= ?", (now := time(),))
+            db.execute("INSERT OR IGNORE INTO entries VALUES (?,?,?)", (key, now + self.ttl, data))
+            newest = "SELECT max(rowid) FROM entries"
+            db.execute(f"DELETE FROM entries WHERE rowid <= ({newest}) - ?", (self.max_entries,))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with closing(sqlite3.connect(self.path / "hookstack-cache.db", LOCK_WAIT)) as db, db:
+            db.executescript(_SCHEMA)
+            yield db

@@ -7,6 +7,7 @@ from contextlib import suppress
 from math import ceil
 from os import PathLike
 from pathlib import Path
+from time import monotonic
 from typing import Any, TypeAlias
 
 from attrs import frozen
@@ -27,7 +28,7 @@ class InMemory:
     name = ""
 
     def __init__(self, ttl: float, max_entries: int) -> None:
-        self._answers: MutableMapping[str, Answer] = TTLCache(max_entries, ttl)
+        self._answers: MutableMapping[str, Answer] = TTLCache(max_entries, ttl, monotonic)
         self._lock = threading.Lock()
 
     async def get(self, key: str) -> Answer | None:
@@ -76,15 +77,21 @@ def open_entries(store: object, ttl: float, max_entries: int) -> InMemory | Stor
     """The entries that `cache(store=...)` names."""
     if store is None:
         return InMemory(ttl, max_entries)
-    if isinstance(store, PathLike):
-        return _in_folder(Path(store), ttl)
+    if isinstance(store, str) and store.lower().startswith(("redis:", "rediss:")):
+        return _in_redis(store, ttl)
+    return _in_folder(_path_of(store).expanduser().absolute(), ttl, max_entries)
+
+
+def _path_of(store: object) -> Path:
     if isinstance(store, str) and store.lower().startswith("file:///"):
         from urllib.request import url2pathname
 
-        return _in_folder(Path(url2pathname(store[len("file://") :])), ttl)
-    if isinstance(store, str) and store.lower().startswith("redis"):
-        return _in_redis(store, ttl)
-    raise ValueError("`store` must be a redis:// URL, or a folder as a Path or a file:/// URL.")
+        return Path(url2pathname(store[len("file://") :]))
+    # With a colon, a relative path is more likely a mistyped address.
+    is_path = isinstance(store, str) and store and (":" not in store or Path(store).is_absolute())
+    if is_path or isinstance(store, PathLike):
+        return Path(store)  # type: ignore[arg-type]
+    raise ValueError("`store` must be a redis:// URL, or a folder's path or file:/// URL.")
 
 
 def _in_redis(url: str, ttl: float) -> Stored:
@@ -96,12 +103,8 @@ def _in_redis(url: str, ttl: float) -> Stored:
     )
 
 
-def _in_folder(folder: Path, ttl: float) -> Stored:
-    from middlewares._cache.disk import ERRORS, opener
+def _in_folder(path: Path, ttl: float, max_entries: int) -> Stored:
+    from middlewares._cache.disk import ERRORS, Folder
 
-    opened = opener(folder := folder.expanduser().absolute())
-    return Stored(
-        Backend(str(folder), ERRORS, _BYPASSED),
-        lambda key: opened().get(key),
-        lambda key, data: opened().add(key, data, expire=ttl),
-    )
+    folder = Folder(path, ttl, max_entries)
+    return Stored(Backend(str(path), ERRORS, _BYPASSED), folder.read, folder.write)

@@ -6,16 +6,16 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# The leader may be held up for good, as by a stream that nobody reads.
+# The leader may be held up for good, as by a stream that nobody reads. One follower replaces it.
 PATIENCE = 30.0  # Seconds.
-# Or callers would queue behind each other's failures, one at a time.
-MAX_WAITS = 3
+# After this many leaders have failed, all go ahead, or they would fail one at a time.
+MAX_FAILURES = 3
 
 
 class Flight(Generic[T]):
     """One caller's place among those with the same key. `flights` holds the leaders.
 
-    There is no lock: each step is one atomic operation on a dict or a list.
+    There is no lock: the worst that a race between threads can do is to make a second call.
     """
 
     __slots__ = ("_flights", "_followers", "_key", "_task")
@@ -27,7 +27,8 @@ class Flight(Generic[T]):
 
     async def join(self) -> T | None:
         """Another caller's value, or `None` if this one must get its own and then `land`."""
-        for _ in range(MAX_WAITS):
+        failures = 0
+        while failures < MAX_FAILURES:
             leader = self._flights.setdefault(self._key, self)
             if leader._task is self._task:  # This flight, or one that it is nested in.
                 break
@@ -36,16 +37,19 @@ class Flight(Generic[T]):
             if self._flights.get(self._key) is not leader:
                 continue  # It landed on another thread, and may have missed us.
             await asyncio.wait([landing], timeout=PATIENCE)
-            if not landing.done():
-                break
-            if (value := landing.result()) is not None:
-                return value
+            if landing.done():
+                if (value := landing.result()) is not None:
+                    return value
+                failures += 1
+            elif self._flights.get(self._key) is leader:
+                self._flights[self._key], self._followers = self, leader._followers
         return None
 
     def land(self, value: T | None) -> None:
-        """Hand the value to those who wait. With `None`, one of them takes over."""
-        if self._flights.get(self._key) is self:
-            del self._flights[self._key]
-            for landing in self._followers:
+        """Hand the value to those who wait. If their leader has none, one of them takes over."""
+        if value is None and self._flights.get(self._key) is not self:
+            return
+        if leader := self._flights.pop(self._key, None):
+            for landing in leader._followers:
                 with suppress(RuntimeError):  # Its loop has closed.
                     landing.get_loop().call_soon_threadsafe(landing.set_result, value)
