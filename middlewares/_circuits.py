@@ -30,7 +30,7 @@ class LocalCircuits:
     def __init__(self, failures: int, reset_after: float) -> None:
         self._failures, self._reset_after = failures, reset_after
         self._circuits: MutableMapping[str, tuple[int, float]] = TTLCache(
-            MAX_CIRCUITS, reset_after + MEMORY
+            MAX_CIRCUITS, reset_after + MEMORY, monotonic
         )
         self._lock = threading.Lock()
 

@@ -7,6 +7,7 @@ from returns.result import Failure
 
 from middlewares._digest import digest
 from pipeline import (
+    Add,
     AgentCall,
     Context,
     Delete,
@@ -17,7 +18,6 @@ from pipeline import (
     ModelRequest,
     Outcome,
     Paused,
-    Set,
     ToolCall,
 )
 
@@ -56,17 +56,18 @@ async def count_once(
     `ctx.resumed` alone cannot tell: a layer inside the one that paused has not seen the call yet.
     """
     # The state is read afresh, as `ctx` is the same for each attempt of a retry.
-    if ctx.resumed and (receipt := _receipt(counter, ctx)) in (await ctx.apply()).state:
-        await ctx.apply(Delete(receipt))
+    if ctx.resumed and (await ctx.apply()).state.get(receipts := _receipts(counter, ctx)):
+        await ctx.apply(Add(receipts, -1))
     elif (refusal := await admit(ctx, payload)) is not None:
         return Failure(refusal)
     result = await next(ctx, payload)
     if isinstance(result, Failure) and isinstance(result.failure(), Paused):
-        await ctx.apply(*leftovers(ctx), Set(_receipt(counter, ctx), True))
+        await ctx.apply(*leftovers(ctx), Add(_receipts(counter, ctx)))
     return result
 
 
-def _receipt(counter: str, ctx: Context) -> str:
+def _receipts(counter: str, ctx: Context) -> str:
+    """The key of a number, as layers that are alike each leave a receipt for one call."""
     return turn_key(ctx, f"counted:{digest(counter, ctx.agent_name, ctx.call_id)}")
 
 

@@ -22,7 +22,7 @@ from pipeline import (
 
 __all__ = ["budget"]
 
-_PREFIXES = {"session": "private:", "user": "user:", "app": "app:"}
+_PREFIXES = {"session": "", "user": "user:", "app": "app:"}
 
 
 def budget(
@@ -52,6 +52,10 @@ def budget(
         raise ValueError("`per` must be 'run', 'session', 'user' or 'app'.")
     if not isinstance(name, str):
         raise TypeError("`name` must be a str.")
+    # It fits only where it could ever refuse a call.
+    points: list[Any] = ["agent", "model"] if tokens else ["agent", "model", "tool", "handoff"]
+    if per != "run":
+        points.append("run")
     meters: dict[str, _Meter] = {}
 
     def key_of(ctx: Context, payload: object, unit: str) -> str:
@@ -89,7 +93,7 @@ def budget(
             if due := meter.settle(ctx.usage.total_tokens):
                 await ctx.apply(Add(key_of(ctx, payload, "tokens"), due))
 
-    @describe("budget", {**limits, "per": per}, points=_points(per, tokens))
+    @describe("budget", {**limits, "per": per}, points=points)
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         inner = partial(charging, next) if tokens else next
@@ -124,15 +128,3 @@ def _scoped(ctx: Context, per: str, key: str) -> str:
     if per == "user" and not ctx.user_id:
         return f"app:anonymous:{key}"
     return _PREFIXES[per] + key
-
-
-def _points(
-    per: str, tokens: int | None
-) -> list[Literal["run", "agent", "model", "tool", "handoff"]]:
-    """Where the budget could ever refuse a call."""
-    points: list[Literal["run", "agent", "model", "tool", "handoff"]] = ["agent", "model"]
-    if per != "run":
-        points.append("run")
-    if not tokens:
-        points += ["tool", "handoff"]
-    return points

@@ -9,6 +9,7 @@ from middlewares._circuits import LocalCircuits, RedisCircuits, Verdict
 from middlewares._digest import digest
 from pipeline import (
     Context,
+    Crashed,
     Handler,
     Layer,
     ModelError,
@@ -60,14 +61,14 @@ def circuit_breaker(
             message = f"{name or 'The model'} keeps failing, so it was not called. Try again later."
             return Failure((ToolError if is_tool else ModelError)(message, retry_after=wait))
         result = await next(ctx, payload)
-        if (verdict := _verdict(result)) != "undecided" or trial:
+        if (verdict := _verdict(name, result)) != "undecided" or trial:
             await circuits.leave(key, verdict)
         return result
 
     return layer
 
 
-def _verdict(result: Outcome[Any]) -> Verdict:
+def _verdict(name: str, result: Outcome[Any]) -> Verdict:
     """What a result says of the back end. One user's bad requests must not shut out the rest."""
     if not isinstance(result, Failure):
         answer = result.unwrap()
@@ -76,5 +77,7 @@ def _verdict(result: Outcome[Any]) -> Verdict:
         case ModelError(retryable=False, status=int(status)) if status < 500:
             return "undecided"
         case ModelError() | ToolError(retryable=True) | ToolError(cause=Exception()):
+            return "failed"
+        case Crashed(layer=culprit) if culprit == name:  # A model that raises.
             return "failed"
     return "undecided"

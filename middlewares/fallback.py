@@ -6,6 +6,7 @@ from returns.result import Failure
 
 from pipeline import (
     Context,
+    Crashed,
     Handler,
     Layer,
     Model,
@@ -22,14 +23,17 @@ __all__ = ["fallback"]
 
 logger = logging.getLogger("middlewares.fallback")
 
-_SKIPPED = "the other models are called directly, so their calls would skip that layer"
+_MUST_BE_OUTSIDE = dict.fromkeys(
+    ["policy", "redact", "mask", "hide_tools", "budget", "instruct", "trim", "validate"],
+    "the other models are called directly, so their calls would skip that layer",
+)
 
 
 def fallback(*models: Model) -> Layer[ModelRequest, ModelResponse]:
-    """After a `ModelError`, ask each of `models` in turn, unless a chunk has already gone out.
+    """When a model fails or raises, ask each of `models` in turn, unless a chunk has gone out.
 
     They are called directly, not through the layers inside this one. A refusal, a pause or a
-    crash is final. If every model fails, the last failure is the result.
+    layer's crash is final. If every model fails, the last failure is the result.
     """
     if not models or not all(map(callable, models)):
         raise TypeError("fallback takes one or more models, as in fallback(Gemini(name), other).")
@@ -39,19 +43,27 @@ def fallback(*models: Model) -> Layer[ModelRequest, ModelResponse]:
         "fallback",
         {"models": [spare.__name__ for spare in spares]},
         points=["model"],
-        inside=dict.fromkeys(["policy", "redact", "mask", "hide_tools", "budget"], _SKIPPED),
+        inside=_MUST_BE_OUTSIDE,
     )
     @streaming
     async def layer(
         ctx: Context, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:
-        result = await next(ctx, request)
+        asked, result = request.model, await next(ctx, request)
         for spare in spares:
-            failed = isinstance(result, Failure) and isinstance(result.failure(), ModelError)
-            if not failed or ctx.delivered:
+            if not _failed(asked, result) or ctx.delivered:
                 break
-            logger.warning("A model call failed, so %r is asked instead.", spare.__name__)
-            result = await spare(ctx, request)
+            logger.warning("The model %r failed, so %r is asked instead.", asked, spare.__name__)
+            asked, result = spare.__name__, await spare(ctx, request)
         return result
 
     return layer
+
+
+def _failed(model: str, result: Outcome[ModelResponse]) -> bool:
+    match result:
+        case Failure(ModelError()):
+            return True
+        case Failure(Crashed(layer=culprit)):
+            return bool(culprit) and culprit == model
+    return False

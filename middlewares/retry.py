@@ -32,7 +32,7 @@ def retry(
     *,
     delay: float = 0.5,
     max_delay: float = 60,
-    on: Iterable[type[Exception]] = (),
+    on: type[Exception] | Iterable[type[Exception]] = (),
     sleep: Callable[[float], object] = asyncio.sleep,
 ) -> Layer[Any, Any]:
     """Call `next` again after a `retryable` failure, unless a chunk has already gone out.
@@ -47,7 +47,7 @@ def retry(
     """
     check_counts(attempts=attempts)
     check_seconds(delay=delay, max_delay=max_delay, zero=True)
-    causes = tuple(on) if isinstance(on, Iterable) else (None,)
+    causes = tuple(on) if isinstance(on, Iterable) else (on,)
     if not all(isinstance(it, type) and issubclass(it, Exception) for it in causes):
         raise TypeError("`on` must be a list of exception classes, such as [ConnectionError].")
     if not callable(sleep):
