@@ -83,20 +83,24 @@ def leaves(layers: Iterable[Layer[Any, Any]]) -> Iterator[Layer[Any, Any]]:
         yield from leaves(layer.parts) if layer.parts else [layer]
 
 
-def order_problems(hooks: Hooks) -> list[str]:
+def misordered(stack: Stack[Any, Any]) -> list[str]:
     """Each case of a layer that is outside one which it declared it must be inside."""
-    problems = []
-    for point, stack in stacks_of(hooks).items():
-        layers = list(leaves(stack))
-        for index, outer in enumerate(layers):
-            for role, reason in outer.inside.items():
-                problems += [
-                    f"On the `{point}` stack, {outer.name} is outside {inner.name}: "
-                    f"{reason.rstrip('.')}. List {inner.name} before {outer.name}."
-                    for inner in layers[index + 1 :]
-                    if role == inner.name or role in inner.roles
-                ]
+    layers = list(leaves(stack))
+    problems = (
+        f"{outer.name} is outside {inner.name}: {reason.rstrip('.')}. "
+        f"List {inner.name} before {outer.name}."
+        for index, outer in enumerate(layers)
+        for role, reason in outer.inside.items()
+        for inner in layers[index + 1 :]
+        if role == inner.name or role in inner.roles
+    )
     return list(dict.fromkeys(problems))
+
+
+def order_problems(hooks: Hooks) -> list[str]:
+    """What is misordered on each of the stacks."""
+    stacks = stacks_of(hooks).items()
+    return [f"On the `{point}` stack, {it}" for point, stack in stacks for it in misordered(stack)]
 
 
 def _warn(problems: Iterable[str]) -> None:
