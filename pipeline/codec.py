@@ -61,7 +61,7 @@ def loads(stored: bytes | str) -> Any:
 
 def _pack(data: Any) -> bytes:
     # Escaped, two lone surrogates that happen to be neighbours would come back as one character.
-    text = json.dumps({"version": VERSION, "value": data}, ensure_ascii=False)
+    text = json.dumps({"version": VERSION, "value": data}, ensure_ascii=False, default=freeze)
     return text.encode("utf-8", "surrogatepass")
 
 

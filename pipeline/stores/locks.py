@@ -23,6 +23,8 @@ class SessionLocks:
     """First come, first served. A session takes memory only while it is held."""
 
     def __init__(self, wait: float = SESSION_WAIT) -> None:
+        if not wait >= 0:
+            raise ValueError("`wait` is a number of seconds, 0 or more.")
         self._wait = wait
         self._guard = threading.Lock()
         self._queues: dict[SessionKey, deque[Future[None]] | None] = {}

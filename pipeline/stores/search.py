@@ -10,16 +10,30 @@ from math import log
 from pipeline.messages import Message
 from pipeline.services import Memory
 
+MAX_QUERY = 256  # Different words.
+_UNSPACED = "\u3041-\u30fa\u3400-\u9fff"  # Kana and Han, where each character counts as a word.
+_WORD = rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+"
+_IGNORED = ("Mn", "Mc", "Me", "Cf")  # Accents, other marks, and invisible characters.
+_STROKED = str.maketrans("øłđħı", "oldhi")  # Unicode does not take these apart.
+
 
 def words(text: str) -> list[str]:
-    """The words of a text, without case or accents."""
-    decomposed = unicodedata.normalize("NFKD", text).casefold()
-    return re.findall(r"[^\W_]+", "".join(c for c in decomposed if not unicodedata.combining(c)))
+    """The words of a text, without case or accents. Stored indexes depend on this."""
+    text = unicodedata.normalize("NFKD", text).casefold()
+    if not text.isascii():
+        marks = {ord(c): None for c in set(text) if unicodedata.category(c) in _IGNORED}
+        text = text.translate(_STROKED | marks)
+    return re.findall(_WORD, text)
+
+
+def query_words(query: str) -> list[str]:
+    """The words that a query looks for."""
+    return list(dict.fromkeys(words(query)))[:MAX_QUERY]
 
 
 def rank(messages: Iterable[tuple[str, Message]], query: str, limit: int) -> list[Memory]:
     """The best of `(session id, message)` pairs for any word of the query, by BM25."""
-    terms = set(words(query))
+    terms = set(query_words(query))
     found = [(id, m, Counter(words(m.text))) for id, m in messages if m.text]
     average = sum(counts.total() for *_, counts in found) / max(len(found), 1)
     holders = Counter(term for *_, counts in found for term in terms & counts.keys())

@@ -1,0 +1,1 @@
+"""The store on SQLite and PostgreSQL. `store` is the way in."""

@@ -1,0 +1,82 @@
+"""What rows hold: digests to find them by, and versioned JSON.
+
+Digests compare exactly on any database, whatever the length and the characters of the ids. The ids
+themselves are in the JSON, which is kept as bytes for the same reason.
+"""
+
+import json
+from hashlib import sha256
+from typing import Any
+
+from pipeline import codec
+from pipeline.failures import StoreError
+from pipeline.messages import Message, ToolCall, ToolResult
+from pipeline.pauses import Approve, Edit, Pending, Reject
+from pipeline.run import Verdict
+from pipeline.stores.base import Pause, Step, Transfer
+
+# These names are the stored format, so they stay as they are if an attribute is renamed.
+_RECORDS: dict[str, tuple[type, str]] = {
+    "step": (Step, "path value audience"),
+    "transfer": (Transfer, "target messages"),
+    "pause": (Pause, "message invocation_id agent waiting verdicts"),
+    "pending": (Pending, "id call reason credential agent_name user_id session_id"),
+    "verdict": (Verdict, "decision call"),
+    "approve": (Approve, "by"),
+    "reject": (Reject, "reason by"),
+    "edit": (Edit, "args by"),
+}
+
+
+def digest(*names: str) -> str:
+    """The key of whatever these names pick out together."""
+    spelled = json.dumps(names, ensure_ascii=False).encode("utf-8", "surrogatepass")
+    return sha256(spelled).hexdigest()[:32]
+
+
+def pack(value: Any) -> bytes:
+    """A message, a record, frozen data or a tuple of those, as it is kept in a row."""
+    try:
+        return codec._pack(_write(value))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise StoreError(
+            f"A value cannot be written as JSON ({type(error).__name__}), so it was not stored. "
+            "Keep very long numbers and very deep data as text."
+        ) from None
+
+
+def unpack(body: bytes) -> Any:
+    """The value that `pack` was given. A newer format, or damage, raises `StoreError`."""
+    with codec._reading():
+        return _read(codec._unpack(body))
+
+
+def _write(value: Any) -> Any:
+    if isinstance(value, Message | ToolCall | ToolResult):
+        return codec.encode(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    for name, (kind, fields) in _RECORDS.items():
+        if isinstance(value, kind):
+            return {"type": name, **{key: _write(getattr(value, key)) for key in fields.split()}}
+    if isinstance(value, tuple):
+        return [_write(item) for item in value]
+    if type(value) is dict:  # Its keys are paths, which a JSON object could not have.
+        return {"type": "pairs", "value": _write(tuple(value.items()))}
+    return {"type": "json", "value": value}
+
+
+def _read(data: Any) -> Any:
+    match data:
+        case {"type": "json"}:
+            return codec._refrozen(data["value"])
+        case {"type": "pairs"}:
+            return dict(_read(data["value"]))
+        case {"type": name} if name in _RECORDS:
+            kind, fields = _RECORDS[name]
+            return kind(**{key: _read(data[key]) for key in fields.split()})
+        case dict():
+            return codec._decode(data)
+        case list():
+            return tuple(_read(item) for item in data)
+    return data
