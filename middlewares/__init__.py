@@ -1,5 +1,6 @@
 """Ready-made policies, each written against the public API of `pipeline` alone."""
 
+from middlewares.approval import approval
 from middlewares.audit import audit
 from middlewares.authorize import authorize
 from middlewares.budget import budget
@@ -28,6 +29,7 @@ __all__ = [
     "Metrics",
     "Span",
     "Stats",
+    "approval",
     "audit",
     "authorize",
     "budget",
