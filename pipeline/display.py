@@ -10,11 +10,11 @@ class Drawn:
     __slots__ = ()
 
     def __str__(self) -> str:
-        text: str = import_module("pipeline.explore").to_text(self)
+        text: str = import_module("pipeline.explore.drawing").to_text(self)
         return text
 
     def _repr_html_(self) -> str:
-        html: str = import_module("pipeline.explore").to_html(self)
+        html: str = import_module("pipeline.explore.drawing").to_html(self)
         return html
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

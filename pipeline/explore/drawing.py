@@ -1,15 +1,37 @@
 """Chooses the picture for a value."""
 
-from pipeline.explore import waterfall
+from types import ModuleType
+
+from pipeline.agents.agent import BaseAgent
+from pipeline.agents.runner import Runner, Session
+from pipeline.explore import boxes, chat, waterfall
 from pipeline.explore.markup import picture, printable
 from pipeline.explore.trace import Trace
+from pipeline.hooks import Hooks
+from pipeline.messages import Message
+from pipeline.payloads import Reply
+from pipeline.stack import Stack
 
 
 def to_html(value: object) -> str:
-    """A value as a fragment of HTML, which needs no script, style sheet or network."""
-    return str(picture(waterfall.html(value) if isinstance(value, Trace) else repr(value)))
+    """What a notebook shows for a value, as HTML that needs no script, style sheet or network."""
+    return str(picture(_painter(value).html(value)))
 
 
 def to_text(value: object) -> str:
     """A value as lines for a terminal."""
-    return printable(waterfall.text(value) if isinstance(value, Trace) else repr(value))
+    return printable("\n".join(_painter(value).lines(value)))
+
+
+def _painter(value: object) -> ModuleType:
+    match value:
+        case Trace():
+            return waterfall
+        case Stack() | Hooks() | BaseAgent() | Runner():
+            return boxes
+        case Message() | Reply() | Session():
+            return chat
+    raise TypeError(
+        f"A {type(value).__name__} has no picture. Pass a Stack, Hooks, Agent, Runner, Message, "
+        "Reply, Session or Trace."
+    )

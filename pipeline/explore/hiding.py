@@ -53,8 +53,10 @@ class Removals:
         self._placeholders: set[str] = set()
 
     def texts(self) -> set[str]:
-        """All that must be hidden. A placeholder that a layer put in may be taken out again."""
-        return self._removed - self._placeholders
+        """All that must be hidden. A placeholder that a layer put in is no secret, nor is the
+        kind that it names, though it is taken out again or kept in private state."""
+        kinds = {it.lstrip("[<{⟦").rpartition("_")[0] for it in self._placeholders}
+        return self._removed - self._placeholders - kinds
 
     def edited(self, before: str, after: str) -> None:
         """A text became another."""

@@ -1,9 +1,10 @@
-"""The few HTML elements that pictures are made of.
+"""The few HTML elements, and the few ways with text, that pictures are made of.
 
 Styles are inline, since an untrusted notebook drops style sheets. Text takes the page's colour,
 and tints are translucent, so one picture suits light and dark themes.
 """
 
+from collections.abc import Iterable
 from html import escape
 
 MONO = "font-family:Menlo,Consolas,monospace;font-size:12px"
@@ -41,6 +42,18 @@ def div(style: str, *children: str) -> Html:
 def span(style: str, *children: str) -> Html:
     """A run of text."""
     return element("span", style, *children)
+
+
+def bold(text: str) -> Html:
+    """A heading's word."""
+    return element("b", "", text)
+
+
+def table(rows: Iterable[tuple[str, str]]) -> Html:
+    """Labelled values. It is no <table>, which notebooks stripe and align in their own way."""
+    label = f"display:table-cell;padding-right:12px;white-space:nowrap;{FAINT}"
+    cells = ((div(label, key), div(f"display:table-cell;{WRAP}", it)) for key, it in rows)
+    return div("display:table", *(div("display:table-row", *pair) for pair in cells))
 
 
 def fold(summary: str, *children: str, style: str = "", is_open: bool = False) -> Html:
@@ -86,3 +99,14 @@ _ESCAPES = {code: ascii(chr(code))[1:-1] for code in _UNSAFE + _BIDI}
 def printable(text: str) -> str:
     """The text with control codes spelled out, so that it cannot steer a terminal or a page."""
     return text.translate(_ESCAPES)
+
+
+def clip(text: str, limit: int = 2000) -> str:
+    """The start of a long text, with a count of the rest."""
+    return text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more)"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    """The lines one step in. What follows a break inside one goes further, so it can pass for no
+    line of the picture's own."""
+    return [f"  {it}" for line in lines for it in line.replace("\n", "\n  ").split("\n")]

@@ -68,12 +68,24 @@ class Record:
         return (same or answers)[-1] if answers else None
 
     @property
+    def reworded(self) -> HookError | None:
+        """The failure from `next` that a layer handed on in other words, as a redactor may."""
+        inner = self.nexts[-1].failure if self.nexts else None
+        alike = type(inner) is type(self.failure) is not Crashed
+        return inner if alike and self._own_failure else None
+
+    @property
+    def _own_failure(self) -> bool:
+        failure = self.failure
+        return failure is not None and not any(_same(failure, it.failure) for it in self.children)
+
+    @property
     def outcome(self) -> Verdict:
         """What this call itself did."""
         if self.result is None:
             return "cancelled"
         failure = self.failure
-        if failure is not None and not any(_same(failure, it.failure) for it in self.children):
+        if self._own_failure and not self.reworded:
             return next(
                 (it for kind, it in _FAILURES.items() if isinstance(failure, kind)), "failed"
             )
@@ -82,7 +94,7 @@ class Record:
         source = self.source
         if failure is None and source is None:
             return "answered"
-        edited = any(_differ(self.payload, it.payload) for it in self.nexts)
+        edited = self.reworded or any(_differ(self.payload, it.payload) for it in self.nexts)
         return "edited" if edited or (source and _differ(source.value, self.value)) else "passed"
 
 

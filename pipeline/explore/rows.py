@@ -6,6 +6,7 @@ Only what is listed here is ever shown, so provider data, media and `deps` stay 
 import json
 from typing import NamedTuple
 
+from pipeline.failures import HookError
 from pipeline.messages import Media, Message, Part, Thought, ToolCall, ToolResult
 from pipeline.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
 
@@ -19,12 +20,18 @@ class Row(NamedTuple):
 
 
 def rows_of(value: object) -> list[Row]:
-    """What there is to see of a payload or of a successful result."""
+    """What there is to see of a payload, a result or a failure."""
     match value:
         case Message(role, parts):
             return [_row(role, part) for part in parts]
         case ToolCall() | ToolResult():
             return [_row("tool", value)]
+        case HookError():
+            reason = getattr(value, "reason", "")
+            return [
+                Row(type(value).__name__, str(value.message)),
+                *([Row("reason", reason)] if reason else []),
+            ]
         case AgentCall(_, message):
             return rows_of(message)
         case Reply(message=message):

@@ -7,14 +7,14 @@ from attrs import evolve
 
 from pipeline.explore.diffs import changed_rows, pieces
 from pipeline.explore.hiding import Hider, Removals
+from pipeline.explore.markup import clip
 from pipeline.explore.records import Record
 from pipeline.explore.rows import Row, literal, rows_of
-from pipeline.explore.trace import Change, Node, Trace
+from pipeline.explore.trace import Change, Node, Trace, gaps
 from pipeline.frozen import map_strings
 from pipeline.payloads import Handoff, ModelRequest
 from pipeline.state import PRIVATE, Append, Effect, Set
 
-MAX_TEXT = 2000  # Characters kept of one text.
 _CONTEXT = 40  # Characters kept on each side of an edit.
 
 Hide: TypeAlias = Callable[[str], str]
@@ -54,6 +54,8 @@ def _compare(record: Record, removals: Removals) -> tuple[Pairs, Pairs]:
     going = [it for call in record.nexts for it in _diff(record.payload, call.payload, removals)]
     source = record.source
     coming = _diff(source.value, record.value, removals) if source else []
+    if record.reworded:
+        coming = _diff(record.reworded, record.failure, removals)
     for call in record.nexts:
         if call is not source and call.value is not None:  # An answer that was turned down.
             removals.dropped(rows_of(call.value), rows_of(record.value))
@@ -95,12 +97,12 @@ def _node(
         point=record.point,
         subject=record.subject,
         outcome=outcome,
-        failure=f"{type(failure).__name__}: {clip(hide(str(failure.message)))}" if failure else "",
+        failure=_lines(rows_of(failure), hide) if failure else "",
         agent_name=record.agent_name,
         is_layer=bool(record.beneath),
         start=start,
         seconds=seconds,
-        own_seconds=_uncovered(start, start + seconds, children),
+        own_seconds=sum(length for _, length in gaps(start, start + seconds, children)),
         payload=_lines(_newest(record.payload), hide) if record.outermost else "",
         result=_lines(_newest(record.value), hide) if has_result else "",
         payload_diff=tuple(_change(old, new, hide) for old, new in diffs[0]),
@@ -108,15 +110,6 @@ def _node(
         effects=tuple(_effect(it, hide) for it in record.effects if not it.key.startswith(PRIVATE)),
         children=children,
     )
-
-
-def _uncovered(start: float, end: float, children: tuple[Node, ...]) -> float:
-    """The time in which no child ran. Children may overlap."""
-    total = 0.0
-    for child in children:
-        total += max(min(child.start, end) - start, 0)
-        start = max(start, child.start + child.seconds)
-    return total + max(end - start, 0)
 
 
 def _text(row: Row | None, hide: Hide) -> str:
@@ -137,11 +130,6 @@ def _change(old: Row | None, new: Row | None, hide: Hide) -> Change:
 
 def _ends(kept: str) -> str:
     return kept if len(kept) < 3 * _CONTEXT else f"{kept[:_CONTEXT]} … {kept[-_CONTEXT:]}"
-
-
-def clip(text: str, limit: int = MAX_TEXT) -> str:
-    """The start of a long text, with a count of the rest."""
-    return text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more)"
 
 
 def _effect(effect: Effect, hide: Hide) -> Effect:

@@ -55,6 +55,14 @@ class Node:
     children: tuple["Node", ...] = field(default=(), repr=False)
 
 
+def gaps(start: float, end: float, children: tuple[Node, ...]) -> Iterator[tuple[float, float]]:
+    """The start and length of each stretch in which no child ran. Children may overlap."""
+    for child in children:
+        yield start, max(min(child.start, end) - start, 0)
+        start = max(start, child.start + child.seconds)
+    yield start, max(end - start, 0)
+
+
 class _Revealable:
     """Room for the way back to the hidden text, outside a trace's fields and its pickle."""
 

@@ -4,9 +4,21 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from pipeline.explore.diffs import pieces
-from pipeline.explore.markup import FAINT, MONO, WRAP, Html, badge, div, element, fold, span, tint
+from pipeline.explore.markup import (
+    FAINT,
+    MONO,
+    WRAP,
+    Html,
+    badge,
+    div,
+    element,
+    fold,
+    indented,
+    span,
+    tint,
+)
 from pipeline.explore.rows import literal
-from pipeline.explore.trace import Change, Node, Trace, Verdict
+from pipeline.explore.trace import Change, Node, Trace, Verdict, gaps
 from pipeline.state import Add, Append, Effect, Set
 
 _COLOURS: dict[Verdict, str] = {
@@ -23,7 +35,9 @@ _COLOURS: dict[Verdict, str] = {
 _MAX_QUIET = 4  # More layers than this in a row that did nothing are folded into one line.
 _MAX_CHANGES = 6  # Shown at once for a layer: the last, which are of the newest messages.
 _MAX_OPEN = 30  # A trace with more lines than this starts with its details closed.
-_INDENT = 14
+_INDENT, _GUTTER = 14, 20  # Pixels. The gutter holds the marker of a line that opens.
+_REVEALED = "Revealed: this shows what layers removed."
+_LEGEND = "A layer's time is its own: the solid part of its bar. The pale part is spent further in."
 
 
 def _lines_of(entry: Node) -> Iterator[Node]:
@@ -80,31 +94,38 @@ def _notes(node: Node) -> Iterator[tuple[str, Change | str]]:
     yield from (("state", _effect(effect)) for effect in node.effects)
 
 
-def text(trace: Trace) -> str:
-    """The trace as indented lines."""
-    return "\n".join(_stack_text(trace.root, ""))
+def lines(trace: Trace) -> list[str]:
+    """The trace as indented lines. Edits read [-old-]{+new+}."""
+    return [*([_REVEALED] if trace.revealed else []), *_stack_lines(trace.root, is_root=True)]
 
 
-def _stack_text(entry: Node, indent: str) -> Iterator[str]:
-    yield f"{indent}{entry.point} {entry.subject}  {_duration(entry.seconds)}"
-    indent += "  "
+def _stack_lines(entry: Node, is_root: bool = False) -> list[str]:
+    inside = [f"in    {entry.payload}"] if is_root else []
     for folded, nodes in _runs(entry):
         if folded:
-            yield f"{indent}{len(nodes)} layers: passed"
+            inside.append(f"{len(nodes)} layers: passed")
             continue
         for node in nodes:
-            if not _is_loop(node):
-                yield f"{indent}{node.name}: {node.outcome}  {_duration(node.own_seconds)}"
-                notes = list(_notes(node))
-                if len(notes) > _MAX_CHANGES:
-                    yield f"{indent}  {len(notes) - _MAX_CHANGES} earlier changes"
-                for label, note in notes[-_MAX_CHANGES:]:
-                    if isinstance(note, Change):
-                        sides = (it or "(none)" for it in (note.before, note.after))
-                        note = f"{note.where}: {' → '.join(sides)}"
-                    yield f"{indent}  {label:5} {note}".replace("\n", f"\n{indent}        ")
+            inside += () if _is_loop(node) else _node_lines(node)
             for child in () if node.is_layer else node.children:
-                yield from _stack_text(child, indent)
+                inside += _stack_lines(child)
+    return [f"{entry.point} {entry.subject}  {_duration(entry.seconds)}", *indented(inside)]
+
+
+def _node_lines(node: Node) -> list[str]:
+    notes = [f"{label:5} {_diff_text(it)}" for label, it in _notes(node)]
+    if earlier := notes[:-_MAX_CHANGES]:
+        notes[:-_MAX_CHANGES] = [f"{len(earlier)} earlier changes"]
+    return [f"{node.name}: {node.outcome}  {_duration(node.own_seconds)}", *indented(notes)]
+
+
+def _diff_text(note: Change | str) -> str:
+    if isinstance(note, str):
+        return note
+    return f"{note.where}: " + "".join(
+        old if old == new else (old and f"[-{old}-]") + (new and f"{{+{new}+}}")
+        for old, new in pieces(note.before, note.after)
+    )
 
 
 def html(trace: Trace) -> Html:
@@ -112,31 +133,30 @@ def html(trace: Trace) -> Html:
     total = trace.root.seconds or 1.0
     is_open = sum(not _is_quiet(node) for node in trace) <= _MAX_OPEN
 
-    def line(node: Node, depth: int, title: str, outcome: str, seconds: float) -> Html:
-        return _line(depth, title, outcome, _bar(node, total, bool(outcome)), _duration(seconds))
+    def line(nodes: list[Node], depth: int, title: str, outcome: str) -> Html:
+        own = _duration(sum(node.own_seconds for node in nodes))
+        return _line(depth, title, outcome, _bar(nodes, total), own)
 
     def layer(node: Node, depth: int) -> Html:
         notes, colour = list(_notes(node)), _COLOURS[node.outcome]
         outcome = span(FAINT, "passed") if colour == "grey" else badge(node.outcome, colour)
         name = span(MONO + ("" if node.is_layer else ";font-style:italic"), node.name)
-        head = line(node, depth, name, outcome, node.own_seconds)
+        head = line([node], depth, name, outcome)
         if not notes:
-            return head
-        shown = colour == "red" or (is_open and node.is_layer)
-        return _opening(head, _details(notes, depth, colour), is_open=shown)
+            return div(f"margin-left:{_GUTTER}px", head)
+        return _opening(head, _details(notes, depth, colour), is_open or colour == "red")
 
     def stack(entry: Node, depth: int) -> Iterator[Html]:
         title = span("", element("b", "", entry.point), " ", entry.subject)
         sides = [("in", entry.payload), ("out", entry.result or entry.failure)]
-        head = div(
-            f"border-top:1px solid {tint('grey', 0.25)}",
-            line(entry, depth, title, "", entry.seconds),
-        )
-        yield _opening(head, _details([it for it in sides if it[1]], depth, "grey"))
+        details = _details([it for it in sides if it[1]], depth, "grey")
+        bar = div("height:3px", _stretch(entry.start, entry.seconds, total, tint("grey", 0.5), 3))
+        head = _opening(_line(depth, title, "", bar, _duration(entry.seconds)), details, not depth)
+        yield div(f"border-top:1px solid {tint('grey', 0.25)};margin-top:2px", head)
         for folded, nodes in _runs(entry):
             if folded:
-                title, own = span(FAINT, f"{len(nodes)} layers"), sum(n.own_seconds for n in nodes)
-                head = line(nodes[0], depth + 1, title, span(FAINT, "passed"), own)
+                title = span(FAINT, f"{len(nodes)} layers")
+                head = line(nodes, depth + 1, title, span(FAINT, "passed"))
                 names = ", ".join(f"{n.name} {_duration(n.own_seconds)}" for n in nodes)
                 yield _opening(head, _details([("", names)], depth + 1, "grey"))
                 continue
@@ -146,12 +166,11 @@ def html(trace: Trace) -> Html:
                 for child in () if node.is_layer else node.children:
                     yield from stack(child, depth + 1)
 
-    hint = "Revealed: this shows what layers removed." if trace.revealed else ""
     return div(
         "",
-        *([div("margin-bottom:4px", badge(hint, "red"))] if hint else []),
+        *([div("margin-bottom:4px", badge(_REVEALED, "red"))] if trace.revealed else []),
         *stack(trace.root, 0),
-        div(f"{FAINT};font-size:11px;margin-top:4px", "Click a line for its values and diffs."),
+        div(f"{FAINT};font-size:11px;margin-top:4px", _LEGEND),
     )
 
 
@@ -168,18 +187,29 @@ def _line(depth: int, title: str, outcome: str, bar: Html, duration: str) -> Htm
     )
 
 
-def _bar(node: Node, total: float, coloured: bool) -> Html:
-    left = min(100 * node.start / total, 99.5)
-    width = max(min(100 * node.seconds / total, 100 - left), 0.5)
-    colour = _COLOURS[node.outcome] if coloured else "grey"
+def _bar(nodes: list[Node], total: float) -> Html:
+    """The time of calls that are each inside the one before, solid where it is their own."""
+    outer, colour = nodes[0], _COLOURS[nodes[0].outcome]
+    own = gaps(outer.start, outer.start + outer.seconds, nodes[-1].children)
+    visible = [it for it in own if it[1] > total / 400] or [(outer.start, 0)]
     return div(
-        f"margin-left:{left:.1f}%;width:{width:.1f}%;height:{8 if coloured else 3}px;"
-        f"border-radius:2px;background-color:{tint(colour, 0.35 if colour == 'grey' else 0.85)}"
+        "height:8px",
+        _stretch(outer.start, outer.seconds, total, tint(colour, 0.2), 8),
+        *(_stretch(*it, total, tint(colour, 0.85), 8) for it in visible),
     )
 
 
+def _stretch(start: float, seconds: float, total: float, colour: str, height: int) -> Html:
+    left = min(100 * start / total, 99.5)
+    width = max(min(100 * seconds / total, 100 - left), 0.5)
+    # It takes up no height, so that the next one is drawn over it.
+    ink = f"margin-left:{left:.1f}%;width:{width:.1f}%;height:{height}px;background-color:{colour}"
+    return div("height:0", div(ink))
+
+
 def _opening(head: Html, details: Html, is_open: bool = False) -> Html:
-    return fold(head, details, style="display:block", is_open=is_open)
+    style = f"list-style-position:outside;margin-left:{_GUTTER}px"
+    return fold(head, details, style=style, is_open=is_open)
 
 
 def _details(
@@ -196,7 +226,7 @@ def _details(
     if earlier := lines[:-_MAX_CHANGES]:
         lines[:-_MAX_CHANGES] = [fold(f"{len(earlier)} earlier changes", *earlier, style=FAINT)]
     return div(
-        f"{MONO};margin:1px 0 4px {depth * _INDENT}px;padding:3px 8px;"
+        f"{MONO};margin:1px 0 4px {depth * _INDENT + _GUTTER}px;padding:3px 8px;"
         f"border-left:2px solid {tint(colour, 0.7)};background-color:{tint('grey', 0.08)}",
         *lines,
     )

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from returns.result import Failure, Success
 
+from middlewares import mask, redact
 from pipeline import (
     Agent,
     Blocked,
@@ -195,3 +196,22 @@ async def test_what_never_appears_even_when_revealed():
     trace = result.failure().trace
     assert trace.find("sign")[0].effects == (Set("copy", "‹hidden›"),)
     assert not re.search("s3cret|private:", everything(trace) + everything(trace.reveal()))
+
+
+def test_what_went_from_a_failure_is_hidden_further_in():
+    trace = traced("hi", Blocked(f"No mailbox {EMAIL}."), model=[redact()])
+    assert "zelda" not in everything(trace)
+    (node,) = trace.find("redact", outcome="edited")
+    assert node.result_diff == (
+        Change("Blocked", "No mailbox ‹hidden›.", "No mailbox [EMAIL REDACTED]."),
+    )
+
+
+async def test_the_real_mask_over_two_turns_hides_its_values_and_its_map_but_not_its_kinds():
+    model = Scripted("Noted [EMAIL_1].", "The booking is [BOOKING_1], for [EMAIL_1].")
+    runner = Runner(Agent("a", model=model), hooks=mask(patterns={"booking": r"BK\d+"}))
+    for message in f"I am {EMAIL}, with BK77123", "Which booking?":
+        trace = (await runner.run(message, trace=True)).unwrap().trace
+        assert not re.search("zelda|77123|private:", everything(trace))
+    assert "The booking is [BOOKING_1], for [EMAIL_1]." in str(trace)
+    assert "private:" not in everything(trace.reveal())
