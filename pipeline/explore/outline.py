@@ -4,13 +4,12 @@ Only what is listed here is ever shown, so an agent's settings and a store's URL
 """
 
 from collections.abc import Iterable, Mapping
-from copy import copy
 from typing import Any, NamedTuple, TypeAlias
 
 from pipeline.agents.agent import Agent, BaseAgent, Loop, Workflow
 from pipeline.agents.runner import Runner
 from pipeline.explore.markup import clip
-from pipeline.hooks import NO_HOOKS, Hooks, leaves, order_problems, stacks_of
+from pipeline.hooks import Hooks, leaves, misordered, stacks_of
 from pipeline.layer import POINTS, Layer, Point, name_of
 from pipeline.stack import Stack
 
@@ -52,7 +51,7 @@ def outline(value: Wiring) -> Outline:
     match value:
         case Stack():
             onion = Onion("", [_ring(it, it.points, "") for it in value], "next")
-            return Outline("Stack", "", {}, [onion], _misordered(value), [])
+            return Outline("Stack", "", {}, [onion], misordered(value), [])
         case Hooks():
             return Outline("Hooks", "", {}, *_stacks(value, dict.fromkeys(POINTS, "next")), [])
         case Runner():
@@ -131,7 +130,7 @@ def _stacks(
             owners = ["runner"] * len(getattr(runner, point)) + owners
         if rings := [_ring(it, [point], owner) for it, owner in zip(stack, owners, strict=False)]:
             onions.append(Onion(point, rings, handler))
-        warnings += [f"On the `{point}` stack, {problem}" for problem in _misordered(stack)]
+        warnings += [f"On the `{point}` stack, {problem}" for problem in misordered(stack)]
     return onions, warnings
 
 
@@ -142,9 +141,3 @@ def _ring(layer: Layer[Any, Any], points: Iterable[Point], owner: str) -> Ring:
     holds_replies = "model" not in streamed and any("reply_buffer" in it.roles for it in parts)
     buffers = bool(streamed) and (layer.buffers or holds_replies)
     return Ring(layer.name, clip(options, _MAX_WORDS), owner, buffers)
-
-
-def _misordered(stack: Stack[Any, Any]) -> list[str]:
-    hooks = copy(NO_HOOKS)  # Building them would warn, and refuse a stack that fits no point.
-    object.__setattr__(hooks, "run", stack)
-    return [it.removeprefix("On the `run` stack, ") for it in order_problems(hooks)]
