@@ -1,0 +1,181 @@
+"""Searches for the smallest case in which a layer breaks a law."""
+
+import asyncio
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from random import Random
+from types import CodeType, FunctionType
+from typing import Any
+
+from pipeline.blocking import run_blocking
+from pipeline.failures import Crashed, HookWarning
+from pipeline.frozen import EMPTY
+from pipeline.hooks import Hooks, leaves, stacks_of
+from pipeline.layer import POINTS, Middleware, Point
+from pipeline.payloads import RESULT_TYPES
+from pipeline.stack import Stack
+from pipeline.testing.cases import POINT_OF, SEARCH, Case, cases
+from pipeline.testing.explaining import BrokenLaw, explained, names
+from pipeline.testing.laws import LAWS, Fault, Subject
+
+PATIENCE = 10  # Seconds, for one law in one case.
+
+
+def check_laws(
+    layer: Middleware[Any, Any] | Hooks,
+    *payloads: Any,
+    points: Iterable[Point] | Point = (),
+    texts: Iterable[str] = (),
+    state: Mapping[str, Any] = EMPTY,
+    deps: Any = None,
+    skip: Iterable[str] = (),
+    examples: int = 30,
+    seed: int = 0,
+) -> None:
+    """Raise `BrokenLaw`, with the smallest case found, unless `layer` keeps every law.
+
+    The laws are type, empty, failures, pause, cancellation, signatures, chunks and users.
+
+    Args:
+        layer: A layer, a `Stack` or `Hooks`.
+        payloads: Payloads to use in place of generated ones. They name their hook points too.
+        points: Where to check. By default, where the layer says that it fits. If it does not say,
+            model, tool, run, agent and handoff are tried. Once it has passed on one, a crash on
+            another is taken to mean that it does not belong there.
+        texts: Words that make the layer act. By default, the string literals in its code.
+        state: What `ctx.state` starts with.
+        deps: `ctx.deps`.
+        skip: Laws that the layer breaks on purpose.
+        examples: How many cases to try on each hook point.
+        seed: The same seed gives the same cases.
+    """
+    __tracebackhide__ = True
+    if find_spec("hypothesis") is None:
+        raise ModuleNotFoundError("check_laws needs Hypothesis: pip install 'hookstack[test]'")
+    skipped = _chosen("skip", skip, LAWS)
+    named = _chosen("points", points, POINTS)
+    if not all(type(payload) in POINT_OF for payload in payloads):
+        kinds = ", ".join(kind.__name__ for kind in POINT_OF)
+        raise TypeError(f"A payload is one of {kinds}. Name hook points with points=[...].")
+    if type(examples) is not int or examples < 1:
+        raise ValueError(f"`examples` must be a whole number, 1 or more, not {examples!r}.")
+    stacks, guessing = _stacks(layer, [*named, *(POINT_OF[type(it)] for it in payloads)])
+    laws = [law for law in LAWS if law not in skipped]
+    words = [texts] if isinstance(texts, str) else list(texts)
+
+    misfits: list[BrokenLaw] = []
+    fitted = False
+    for point, stack in stacks.items():
+        subject = Subject(stack, state, deps, [])
+        literals = dict.fromkeys(it for part in leaves(stack) for it in _literals(part.source))
+        given = [payload for payload in payloads if POINT_OF[type(payload)] == point]
+        strategy = cases(point, given, words or list(literals))
+        if found := _smallest(subject, laws, strategy, examples, seed, guessing and fitted):
+            broken, crash = explained(stack, point, *found, guessing), found[1].facts.get("crash")
+            if not (guessing and isinstance(crash, Crashed) and _meant_for_elsewhere(crash)):
+                raise broken
+            misfits.append(broken)
+            continue
+        if not subject.reached and not (guessing and fitted):
+            advice = "Give it a payload, state or deps that it lets through."
+            message = f"{names(stack)} never called `next` on `{point}`, so little was checked."
+            warnings.warn(f"{message} {advice}", HookWarning, stacklevel=2)
+        fitted = True
+    if not fitted:
+        raise misfits[0]
+
+
+def _chosen(option: str, given: Iterable[Any], known: Iterable[str]) -> list[Any]:
+    names = [given] if isinstance(given, str) else list(given)
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"`{option}` has {unknown}. Choose from {', '.join(known)}.")
+    return names
+
+
+def _stacks(
+    layer: Middleware[Any, Any] | Hooks, named: Sequence[Point]
+) -> tuple[dict[Point, Stack[Any, Any]], bool]:
+    """What to check on each point, and whether the points are only candidates."""
+    if isinstance(layer, Hooks):
+        fitting, guessing = {point: it for point, it in stacks_of(layer).items() if it}, False
+    else:
+        stack = Stack(layer)
+        fitting = {p: stack for p in POINT_OF.values() if all(p in it.points for it in stack)}
+        guessing = not named and len(fitting) == len(POINTS)
+    if not fitting or not set(named) <= set(fitting):
+        wanted = " and ".join(f"`{point}`" for point in named if point not in fitting)
+        raise ValueError(f"{layer!r} has nothing to check on {wanted or 'any hook point'}.")
+    return {point: fitting[point] for point in named or fitting}, guessing
+
+
+def _literals(code: object, depth: int = 4) -> Iterator[str]:
+    """The short strings written in a function and in those it closes over, as `after`'s does.
+
+    Values are left alone, as they may be keys.
+    """
+    if isinstance(code, CodeType):
+        for constant in code.co_consts:
+            for it in constant if isinstance(constant, tuple) else [constant]:
+                yield from [it] if isinstance(it, str) and 0 < len(it) < 40 else _literals(it)
+    elif isinstance(code, FunctionType) and depth:
+        if not code.__module__.startswith("pipeline."):
+            yield from _literals(code.__code__)
+        for cell in code.__closure__ or ():
+            with suppress(ValueError):  # The variable is not set yet.
+                yield from _literals(cell.cell_contents, depth - 1)
+
+
+def _smallest(
+    subject: Subject, laws: Sequence[str], strategy: Any, examples: int, seed: int, may_crash: bool
+) -> tuple[str, Fault] | None:
+    import hypothesis
+
+    # A layer may remember its calls, so each case gets one verdict, or shrinking would be flaky.
+    verdicts: dict[str, tuple[str, Fault] | None] = {}
+    hung: list[tuple[str, Fault]] = []
+
+    async def judge(case: Case) -> tuple[str, Fault] | None:
+        verdict = None
+        for law in reversed(laws):  # `users` needs an empty cache; `type` explains the most.
+            try:
+                async with asyncio.timeout(PATIENCE):
+                    await LAWS[law].check(subject, case)
+            except Fault as fault:
+                if not (may_crash and "crash" in fault.facts):
+                    verdict = law, fault
+            except TimeoutError:
+                problem = f"It hung for {PATIENCE} s. Did an earlier call leave a lock held?"
+                hung.append((law, Fault(problem, payload=case.payload)))
+                return hung[0]
+        return verdict
+
+    def breaks(case: Case) -> bool:
+        if (key := repr(case)) not in verdicts:
+            verdicts[key] = hung[0] if hung else run_blocking(judge(case))
+        return verdicts[key] is not None
+
+    settings = hypothesis.settings(
+        max_examples=examples,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    try:
+        case = hypothesis.find(strategy, breaks, settings=settings, random=Random(seed))
+    except hypothesis.errors.NoSuchExample:
+        return None
+    return verdicts[repr(case)]
+
+
+def _meant_for_elsewhere(crash: Crashed) -> bool:
+    """Whether the layer read a field, or returned a value, that belongs to another hook point."""
+    kinds = {*RESULT_TYPES, *RESULT_TYPES.values()}
+    if isinstance(error := crash.cause, AttributeError):
+        if error.obj is None:  # As `ctx.tool` is, outside a tool call.
+            return hasattr(SEARCH, error.name or "")
+        return type(error.obj) in kinds and any(hasattr(it, error.name or "") for it in kinds)
+    return any(f"returned Success({it.__name__})" in crash.message for it in RESULT_TYPES.values())
