@@ -1,7 +1,6 @@
 """The notebook protocol. The drawing itself is loaded only when it is asked for."""
 
 from importlib import import_module
-from typing import Any
 
 
 class Drawn:
@@ -17,5 +16,6 @@ class Drawn:
         html: str = import_module("pipeline.explore.drawing").to_html(self)
         return html
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        # IPython would pass over an inherited `_repr_pretty_` for a subclass's own `__repr__`.
+        return {"text/plain": str(self), "text/html": self._repr_html_()}

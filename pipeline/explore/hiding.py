@@ -19,6 +19,7 @@ _SEPARATORS = "-_.,:;/\\()[]{}<>\"'"
 _SHORT = 6  # Characters. A shorter secret is hidden only where it stands as a word.
 _LONG = 200  # Characters. A longer cut is taken for trimming, and its plain words for harmless.
 _IDENTIFIER = re.compile(r".@.|\d{4}|^\d{3}\b")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _COMMON = frozenset(
     re.findall(
         r"\w+",
@@ -85,7 +86,9 @@ class Removals:
     def unchecked(self, rows: list[Row]) -> None:
         """A payload never reached some layers, so hide what looks like an address or a number."""
         words = (word for row in rows if row.content for word in _words(row.text))
-        self._removed.update(filter(_IDENTIFIER.search, words))
+        self._removed.update(
+            it for it in words if _IDENTIFIER.search(it) and not _DATE.fullmatch(it)
+        )
 
     def private(self, value: object) -> None:
         """A value was in `private:` state."""

@@ -169,8 +169,8 @@ def test_a_redactor_that_crashed_or_was_never_reached():
     crash = before(lambda ctx, request: 1 / 0)
     assert "swordfish" not in everything(traced("it is swordfish", model=[crash]))
     block = guard(lambda ctx, message: Blocked("No."))
-    trace = traced(f"hack {EMAIL}", run=[block], model=[inbound(EMAIL)])
-    assert trace.root.payload == "user: hack ‹hidden›"
+    trace = traced(f"hack {EMAIL} on 2027-03-14", run=[block], model=[inbound(EMAIL)])
+    assert trace.root.payload == "user: hack ‹hidden› on 2027-03-14"
 
 
 def test_a_change_of_case_removes_nothing():
