@@ -3,15 +3,14 @@
 import unicodedata
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import lru_cache
-from inspect import signature
 from typing import Any, TypeAlias
 
-from pipeline import Context, Crashed, resolved
+from middlewares._functions import Predicate, check_function, name_of, verdict
+from pipeline import Context, Crashed
 
 TRANSFER = "transfer_to_"
 _ADMIN = frozenset({"admin"})
 
-Predicate: TypeAlias = Callable[[Context, Any], Awaitable[bool | None] | bool | None]
 Rules: TypeAlias = Mapping[str, Iterable[str]] | Predicate
 # Of a context, a tool or a call, and whether that is a handoff. A crash means "cannot tell".
 Permits: TypeAlias = Callable[[Context, Any, bool], Awaitable[bool | Crashed]]
@@ -25,31 +24,13 @@ def folded(name: str) -> str:
 _role = lru_cache(maxsize=256)(folded)
 
 
-def check_function(fn: Any, what: str, *parameters: str) -> None:
-    """Refuse now what could not be called later."""
-    try:
-        signature(fn).bind(*parameters)
-    except TypeError:
-        raise TypeError(f"{what} must be a function of ({', '.join(parameters)}).") from None
-
-
-async def verdict(layer: str, predicate: Predicate, ctx: Context, value: Any) -> bool | Crashed:
-    """What a predicate says. Only `True` allows, since a `Failure` or a `Denied` is truthy too."""
-    said = await resolved(predicate(ctx, value))
-    if said is None or isinstance(said, bool):
-        return bool(said)
-    message = f"The predicate of {layer} returned {type(said).__name__}. Expected True or False."
-    return Crashed(message, layer=layer)
-
-
 def read_rules(layer: str, rules: Rules) -> tuple[Permits, Mapping[str, Any]]:
     """The rules as a function, and as options to show."""
     if not isinstance(rules, Mapping):
         check_function(
             rules, 'Unless it is a dict such as {"tool": ["role"]}, `rules`', "ctx", "call"
         )
-        options = {"rules": getattr(rules, "__name__", type(rules).__name__)}
-        return lambda ctx, tool, _: verdict(layer, rules, ctx, tool), options
+        return lambda ctx, tool, _: verdict(layer, rules, ctx, tool), {"rules": name_of(rules)}
     table = {name: _roles(name, roles) for name, roles in rules.items()}
 
     async def permits(ctx: Context, tool: Any, is_handoff: bool) -> bool | Crashed:

@@ -4,8 +4,8 @@ Input is what a model is given: the user's message, or a tool's result. Output i
 writes: its text, or a tool's arguments.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, Literal, TypeAlias
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias, get_args
 
 from returns.result import Failure, Success
 
@@ -16,61 +16,77 @@ from pipeline import (
     Denied,
     Handler,
     HookError,
+    Layer,
     Message,
     ModelRequest,
     Outcome,
     ToolCall,
     ToolError,
     ToolResult,
+    describe,
     streaming,
 )
 
 REFUSAL = "I can't help with that request."
-POINTS: tuple[Literal["run", "agent", "model", "tool"], ...] = ("run", "agent", "model", "tool")
-OUTSIDE_AN_OUTPUT_CHECK = {
-    "rewriter": "arguments could change after they were checked",
+_OUTSIDE_AN_OUTPUT_CHECK = {
+    "tool:rewriter": "arguments could change after they were checked",
     "save_artifacts": "a reply would be saved before it was checked",
+    "*:save_artifacts": "a reply would be saved before it was checked",
 }
 
+Side: TypeAlias = Literal["input", "output", "both"]
 # Gives `None` to let a message pass, `Blocked` to refuse it, or another failure if it cannot tell.
 Check: TypeAlias = Callable[[Context, Message], Awaitable[HookError | None]]
 Screen: TypeAlias = Callable[[Context, Any, Handler[Any, Any]], Awaitable[Outcome[Any]]]
 
 
-def check_options(input: bool, output: bool, message: str) -> None:
+def check_options(on: Side, message: str) -> None:
     """Refuse options that would check nothing, or refuse in silence."""
-    if not (input or output):
-        raise ValueError("There is nothing to check. Set input=True or output=True.")
+    if on not in get_args(Side):
+        raise ValueError(f"`on` must be one of {get_args(Side)}.")
     if not isinstance(message, str) or not message.strip():
         raise ValueError("`message` must be the text that a refused user sees.")
 
 
-def screening(check_input: Check | None, check_output: Check | None) -> Screen:
-    """A layer that makes these checks. It streams unless there is output to check."""
+def as_policy(
+    name: str, options: Mapping[str, Any], on: Side, screen: Screen, **inside: str
+) -> Layer[Any, Any]:
+    """The finished layer. It streams unless there is output to check."""
+    return describe(
+        name,
+        {**options, "on": on},
+        points=["run", "agent", "model", "tool"],
+        roles=["policy"],
+        inside=inside if on == "input" else inside | _OUTSIDE_AN_OUTPUT_CHECK,
+    )(streaming(screen) if on == "input" else screen)
+
+
+def screening(check: Check, on: Side) -> Screen:
+    """A middleware that makes the check on those sides."""
+    input, output = on != "output", on != "input"
 
     async def screen(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         if isinstance(payload, ToolCall):
             return await screen_tool(ctx, payload, next)
-        said = check_input and _user_message(payload)
-        if check_input and said and (refusal := await check_input(ctx, said)):
+        if input and (said := _user_message(payload)) and (refusal := await check(ctx, said)):
             return Failure(refusal)
         result = await next(ctx, payload)
-        if check_output and isinstance(result, Success):
+        if output and isinstance(result, Success):
             answer = result.unwrap().message
             # The empty reply of an agent that hands over has nothing to check.
-            if any(answer.parts) and (refusal := await check_output(ctx, answer)):
+            if any(answer.parts) and (refusal := await check(ctx, answer)):
                 return Failure(refusal)
         return result
 
     async def screen_tool(ctx: Context, call: ToolCall, next: Handler[Any, Any]) -> Outcome[Any]:
-        if check_output and (refusal := await check_output(ctx, Message.model(call))):
+        if output and (refusal := await check(ctx, Message.model(call))):
             return _denial(refusal, "The arguments of this call are against a policy.")
         result = await next(ctx, call)
-        if check_input and (told := _told(result)) and (refusal := await check_input(ctx, told)):
+        if input and (told := _told(result)) and (refusal := await check(ctx, told)):
             return _denial(refusal, "The call was made, but a policy withheld its result.")
         return result
 
-    return screen if check_output else streaming(screen)
+    return screen
 
 
 def _user_message(payload: Message | AgentCall | ModelRequest) -> Message | None:

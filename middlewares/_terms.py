@@ -23,12 +23,12 @@ def _spelling(char: str) -> str:
     category, name = unicodedata.category(char), unicodedata.name(char, "")
     if char in _VARIANTS:
         return _VARIANTS[char]
-    if category == "Cf" or any(word in name for word in _UNSEEN):
+    if char.isspace() or category in ("Pd", "Pc"):
+        return " "
+    if category in ("Cf", "Cc", "Cs") or any(word in name for word in _UNSEEN):
         return ""
     if category[0] == "M" and any(ord(char) in block for block in _ACCENTS):
         return ""
-    if category[0] == "Z" or category in ("Pd", "Pc", "Cc", "Cs"):
-        return " "
     if name.startswith("HANGUL CHOSEONG"):  # Starts a syllable. Particles join a Korean word.
         return f" {char}"
     return char if category[0] in "LMN" and not name.startswith(_UNSPACED) else f" {char} "
@@ -44,8 +44,9 @@ class _Spellings(dict[int, str]):
         category = unicodedata.category(char)
         if category == "No" or (category == "So" and len(plain) > 1):  # As in word² and word™.
             spelling = f" {spelling} "
-        if code <= 0xFFFF:  # Bounds the table.
-            self[code] = spelling
+        if len(self) >= 2**16:  # Unicode has room for a million characters.
+            self.clear()
+        self[code] = spelling
         return spelling
 
 

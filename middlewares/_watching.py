@@ -25,6 +25,13 @@ _MAX_NAME = 128  # A model may make up a tool's name, of any length.
 _NOT_FAULTS = {Blocked: "blocked", Denied: "denied", Paused: "paused", Cancelled: "cancelled"}
 
 
+def content_options(contents: bool) -> dict[str, bool]:
+    """The options to show. A "false" from the environment must not switch contents on."""
+    if not isinstance(contents, bool):
+        raise TypeError("`contents` must be True or False.")
+    return {"contents": True} if contents else {}
+
+
 def subject(ctx: Context, payload: object) -> tuple[str, str]:
     """The hook point, and the name of the model, tool or agent that is being called."""
     if isinstance(payload, ModelRequest):

@@ -7,7 +7,7 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares._access import check_function
+from middlewares._functions import check_function
 from middlewares._watching import CANCELLED, ending
 from pipeline import (
     Context,
@@ -63,7 +63,6 @@ def audit(sink: Callable[[Mapping[str, Any]], object]) -> Layer[ToolCall, ToolRe
     @describe(
         "audit",
         points=["tool"],
-        roles=["observer"],
         inside={"rewriter": "the record would not show the call that runs"},
     )
     @streaming

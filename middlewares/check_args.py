@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares._access import Predicate, check_function, folded, verdict
+from middlewares._access import folded
+from middlewares._functions import Predicate, check_function, verdict
 from middlewares._screening import leaves
 from middlewares._terms import Terms
 from pipeline import (

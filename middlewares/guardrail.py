@@ -19,9 +19,7 @@ from pipeline import (
     Outcome,
     ToolCall,
     ToolResult,
-    describe,
     incremental,
-    streaming,
 )
 
 __all__ = ["guardrail"]
@@ -30,8 +28,7 @@ __all__ = ["guardrail"]
 def guardrail(
     terms: Iterable[str],
     *,
-    input: bool = True,
-    output: bool = False,
+    on: _screening.Side = "input",
     message: str = _screening.REFUSAL,
 ) -> Layer[Any, Any]:
     """Block a turn that holds one of `terms` as a whole word or phrase, and reply with `message`.
@@ -41,11 +38,11 @@ def guardrail(
 
     Args:
         terms: The forbidden words and phrases.
-        input: Check the user's message or, on the `tool` stack, the tool's result.
-        output: Check the model's text and tool arguments. This holds a stream back.
+        on: "input" is the user's message or, on the `tool` stack, the tool's result. "output" is
+            the model's text and tool arguments, and checking it holds a stream back. Or "both".
         message: What a refused user sees.
     """
-    _screening.check_options(input, output, message)
+    _screening.check_options(on, message)
     forbidden = Terms(terms)
     if not forbidden:
         raise ValueError("guardrail needs at least one term.")
@@ -66,26 +63,20 @@ def guardrail(
         return _History(length + 1, cuts, cutting_from)
 
     scan = incremental(read, _History())
-    screen = _screening.screening(check if input else None, check if output else None)
-    screen_output = _screening.screening(None, check) if output else None
+    screen = _screening.screening(check, on)
+    screen_output = _screening.screening(check, "output")
 
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
-        if input and isinstance(payload, ModelRequest):
+        if on != "output" and isinstance(payload, ModelRequest):
             history = scan(payload.messages)
             if history.cutting_from is None:  # The scan has cleared this turn's message.
                 payload = _without(history.cuts, payload) if history.cuts else payload
-                return await (
-                    screen_output(ctx, payload, next) if screen_output else next(ctx, payload)
-                )
+                if on == "input":
+                    return await next(ctx, payload)
+                return await screen_output(ctx, payload, next)
         return await screen(ctx, payload, next)
 
-    return describe(
-        "guardrail",
-        {"terms": len(forbidden), "input": input, "output": output},
-        points=_screening.POINTS,
-        roles=["policy"],
-        inside=_screening.OUTSIDE_AN_OUTPUT_CHECK if output else {},
-    )(layer if output else streaming(layer))
+    return _screening.as_policy("guardrail", {"terms": len(forbidden)}, on, layer)
 
 
 # The start and end of the newest span, then the older spans: a list that grows without copying.

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares._access import check_function
+from middlewares._functions import check_function, name_of
 from pipeline import (
     Context,
     Crashed,
@@ -27,19 +27,19 @@ __all__ = ["instruct"]
 def instruct(
     fn: Callable[[Any], Awaitable[str | None] | str | None],
 ) -> Layer[ModelRequest, ModelResponse]:
-    """Append `fn(ctx)` to the instructions, for this model call only. `None` or "" adds nothing.
+    """Append `fn(state)` to the instructions, for this call only. `None` or "" adds nothing.
 
-    A function whose parameter is named `state` gets `ctx.state` alone.
+    As with a tool, a parameter named `ctx` gets the whole context.
     """
-    check_function(fn, "The argument of instruct", "ctx")
-    takes_state = list(signature(fn).parameters)[:1] == ["state"]
+    check_function(fn, "The argument of instruct", "state")
+    takes_ctx = next(iter(signature(fn).parameters)) in ("ctx", "context")
 
-    @describe("instruct", {"fn": getattr(fn, "__name__", type(fn).__name__)}, points=["model"])
+    @describe("instruct", {"fn": name_of(fn)}, points=["model"])
     @streaming
     async def layer(
         ctx: Context, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:
-        extra = await resolved(fn(ctx.state if takes_state else ctx))
+        extra = await resolved(fn(ctx if takes_ctx else ctx.state))
         if not isinstance(extra, str | None):
             message = f"The function of instruct returned {type(extra).__name__}. Expected a str."
             return Failure(Crashed(message, layer="instruct"))

@@ -8,8 +8,8 @@ from typing import Any
 from returns.result import Failure
 
 from middlewares import _screening
-from middlewares._access import check_function
 from middlewares._digest import digest
+from middlewares._functions import check_function, name_of
 from pipeline import (
     Blocked,
     Context,
@@ -22,7 +22,6 @@ from pipeline import (
     ModelRequest,
     Paused,
     Set,
-    describe,
     metered,
 )
 
@@ -46,8 +45,7 @@ def judge(
     model: Model,
     policy: str,
     *,
-    input: bool = True,
-    output: bool = False,
+    on: _screening.Side = "input",
     message: str = _screening.REFUSAL,
 ) -> Layer[Any, Any]:
     """Block a turn if `model` says that it breaks `policy`, and reply with `message`.
@@ -55,7 +53,7 @@ def judge(
     The judge sees one message at a time, and its usage counts toward the run. If it fails or gives
     no clear verdict, the result is `Crashed` and nothing passes. The options are `guardrail`'s.
     """
-    _screening.check_options(input, output, message)
+    _screening.check_options(on, message)
     check_function(model, "The model of judge", "ctx", "request")
     if not isinstance(policy, str) or not policy.strip():
         raise ValueError('`policy` must say what is allowed, such as "No medical advice."')
@@ -80,16 +78,9 @@ def judge(
             await ctx.apply(Set(passed, seen))
         return None
 
-    return describe(
-        "judge",
-        {"model": getattr(ask, "__name__", ""), "input": input, "output": output},
-        points=_screening.POINTS,
-        roles=["policy"],
-        inside={
-            "mask": "the judge's model would see the personal data that mask hides",
-            **(_screening.OUTSIDE_AN_OUTPUT_CHECK if output else {}),
-        },
-    )(_screening.screening(check if input else None, check if output else None))
+    screen = _screening.screening(check, on)
+    inside = dict.fromkeys(["mask", "*:mask"], "its model would see the data that mask hides")
+    return _screening.as_policy("judge", {"model": name_of(ask)}, on, screen, **inside)
 
 
 def _question(said: Message) -> Message:

@@ -6,7 +6,7 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares._watching import CANCELLED, ending, error_type, subject
+from middlewares._watching import CANCELLED, content_options, ending, error_type, subject
 from pipeline import (
     AgentCall,
     Context,
@@ -58,7 +58,7 @@ def log(
         line = "[%s] %s %r %s"
         out.log(level, line, ctx.invocation_id, point, name, text, extra={"hookstack": fields})
 
-    @describe("log", {"contents": True} if contents else {}, roles=["observer"])
+    @describe("log", content_options(contents), roles=["observer"])
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         enabled = out.isEnabledFor(level)

@@ -6,7 +6,7 @@ from typing import Any
 
 from returns.result import Success
 
-from middlewares._watching import CANCELLED, ending, error_type, subject
+from middlewares._watching import CANCELLED, content_options, ending, error_type, subject
 from pipeline import (
     AgentCall,
     Context,
@@ -91,7 +91,7 @@ def otel(
                 tokens.record(usage.input_tokens, labels | {"gen_ai.token.type": "input"})
                 tokens.record(usage.output_tokens, labels | {"gen_ai.token.type": "output"})
 
-    @describe("otel", {"contents": True} if contents else {}, roles=["observer"])
+    @describe("otel", content_options(contents), roles=["observer"])
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         point, name = subject(ctx, payload)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from attrs import evolve
 
-from middlewares._access import check_function
 from middlewares._amounts import check_counts
+from middlewares._functions import check_function
 from pipeline import (
     Context,
     Handler,

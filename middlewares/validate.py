@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from inspect import isroutine
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -24,7 +25,6 @@ from pipeline import (
     Usage,
     describe,
     freeze,
-    thaw,
 )
 
 __all__ = ["validate"]
@@ -57,7 +57,7 @@ def validate(schema: Any = None, *, attempts: int = 3) -> Layer[ModelRequest, Mo
         if given is None and request.output_schema is None:
             message = "validate has no schema. Pass it one, or give the agent an output_type."
             return Failure(Crashed(message, layer="validate"))
-        wanted, find_problems = given or _read_schema(request.output_schema)
+        wanted, find_problems = given or _read(request.output_schema)
         usage = Usage()
         for _ in range(attempts):
             result = await next(ctx, request)
@@ -89,14 +89,15 @@ def _read(schema: Any) -> tuple[str, _Problems]:
     from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
     if isinstance(schema, Mapping):
-        return _read_schema(freeze(schema))
+        return _read_schema(json.dumps(freeze(schema), ensure_ascii=False))
+    unfit = TypeError("`schema` must be a JSON Schema dict, or a type such as a dataclass.")
+    if isinstance(schema, str) or isroutine(schema):  # Pydantic would evaluate it, or call it.
+        raise unfit
     try:
         adapter = TypeAdapter(schema)
         wanted = json.dumps(adapter.json_schema(), ensure_ascii=False)
-    except (PydanticUserError, SyntaxError) as error:
-        raise TypeError(
-            "`schema` must be a JSON Schema dict, or a type such as a dataclass."
-        ) from error
+    except PydanticUserError as error:
+        raise unfit from error
 
     def problems(text: str) -> list[str]:
         try:
@@ -110,12 +111,12 @@ def _read(schema: Any) -> tuple[str, _Problems]:
 
 
 @lru_cache(maxsize=64)
-def _read_schema(frozen: Mapping[str, Any]) -> tuple[str, _Problems]:
+def _read_schema(wanted: str) -> tuple[str, _Problems]:
     from jsonschema import Draft202012Validator, SchemaError, validators
     from pydantic_core import from_json
     from referencing import Registry
 
-    schema = thaw(frozen)
+    schema = json.loads(wanted)
     dialect = validators.validator_for(schema, Draft202012Validator)
     try:
         dialect.check_schema(schema)
@@ -134,4 +135,4 @@ def _read_schema(frozen: Mapping[str, Any]) -> tuple[str, _Problems]:
             for error in islice(validator.iter_errors(value), _MAX_PROBLEMS)
         ]
 
-    return json.dumps(schema, ensure_ascii=False), problems
+    return wanted, problems
