@@ -78,8 +78,9 @@ def _link(
             result = await call(
                 ctx if channel is None or streams else _held_back(ctx, name), payload, next
             )
-            expected = RESULT_TYPES.get(type(payload), object)
-            if type(result) is not Success or not isinstance(result.unwrap(), expected):
+            # This runs for every layer, so it avoids method calls such as `get` and `unwrap`.
+            expected = RESULT_TYPES[type(payload)] if type(payload) in RESULT_TYPES else object
+            if type(result) is not Success or not isinstance(result._inner_value, expected):
                 return _failure(result, name, expected)
             if channel is not None and channel.forward is not None:
                 return await _send_the_rest(ctx, channel, result, name)
