@@ -1,5 +1,6 @@
 """Answer a repeated model or tool call from what it gave before."""
 
+import asyncio
 import json
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -74,7 +75,7 @@ def cache(
             if answer := await flight.join() or await entries.get(key):
                 return Success(answer)
             result = await next(ctx, payload)
-            if type(result) is Success and _worth_keeping(payload, result.unwrap()):
+            if type(result) is Success and await _worth_keeping(payload, result.unwrap()):
                 await entries.add(key, answer := _for_replay(result.unwrap()))
             return result
         finally:
@@ -95,7 +96,7 @@ def _names(tools: Iterable[str] | None) -> frozenset[str]:
     return frozenset(names)
 
 
-def _worth_keeping(payload: Any, answer: Answer) -> bool:
+async def _worth_keeping(payload: Any, answer: Answer) -> bool:
     """Whether the answer is sound. A bad one would be repeated for as long as it is kept."""
     if isinstance(answer, ToolResult):
         return not answer.is_error
@@ -103,7 +104,9 @@ def _worth_keeping(payload: Any, answer: Answer) -> bool:
         return False
     if calls := answer.message.tool_calls:
         return all(call.malformed is None for call in calls)
-    return payload.output_schema is None or _fits(answer.text, payload.output_schema)
+    # On a thread, as jsonschema can take a second to import.
+    schema = payload.output_schema
+    return schema is None or await asyncio.to_thread(_fits, answer.text, schema)
 
 
 def _fits(text: str, schema: Mapping[str, Any]) -> bool:

@@ -78,6 +78,6 @@ def _verdict(name: str, result: Outcome[Any]) -> Verdict:
             return "undecided"
         case ModelError() | ToolError(retryable=True) | ToolError(cause=Exception()):
             return "failed"
-        case Crashed(layer=culprit) if culprit == name:  # A model that raises.
+        case Crashed(layer=culprit) if name and culprit == name:  # A model that raises.
             return "failed"
     return "undecided"

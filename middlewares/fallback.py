@@ -65,5 +65,5 @@ def _failed(model: str, result: Outcome[ModelResponse]) -> bool:
         case Failure(ModelError()):
             return True
         case Failure(Crashed(layer=culprit)):
-            return bool(culprit) and culprit == model
+            return bool(model) and culprit == model
     return False
