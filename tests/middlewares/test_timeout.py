@@ -1,0 +1,116 @@
+import asyncio
+import threading
+
+import pytest
+
+from middlewares import retry, timeout
+from pipeline import LimitExceeded, Message, ModelError, TextChunk, ToolError, when
+from pipeline.testing import Scripted, probe
+from tests.helpers import REQUEST, assert_valid, drain, history, results_in, runner_for
+from tests.middlewares.calling import CALL, Gate, settled
+
+SOON = 0.01
+
+
+async def hang(*_):
+    await asyncio.Event().wait()
+
+
+def test_a_call_in_time_is_untouched():
+    seen = probe(timeout(60), REQUEST, ["a", "b"])
+    assert (seen.result.unwrap().text, seen.chunks) == ("ab", ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("payload", "kind", "retryable"),
+    [
+        (REQUEST, ModelError, True),
+        (CALL, ToolError, False),
+        (Message.user("hi"), LimitExceeded, False),
+    ],
+)
+def test_the_failure_fits_the_hook_point(payload, kind, retryable):
+    failure = probe(timeout(SOON), payload, hang).result.failure()
+    assert (type(failure), failure.retryable) == (kind, retryable)
+    assert "timed out after 0.01 s" in failure.message
+
+
+async def test_the_tool_is_cancelled_through_a_plain_def_layer_and_the_run_goes_on():
+    seen = []
+
+    def plain(ctx, call, next):
+        try:
+            result = next(ctx, call)
+            seen.append("went on")
+            return result
+        finally:
+            seen.append("layer left")
+
+    async def search(q: str):
+        try:
+            await hang()
+        except asyncio.CancelledError:
+            seen.append("tool cancelled")
+            raise
+
+    runner = runner_for(Scripted(CALL, "Sorry."), tools=[search], tool=[timeout(SOON), plain])
+    assert (await runner.run("hi")).unwrap().text == "Sorry."
+    assert seen == ["tool cancelled", "layer left"]
+    (result,) = results_in(await history(runner))
+    assert result.is_error and "not known whether it took effect" in result.text
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_sync_tool_is_not_waited_for():
+    release = threading.Event()
+
+    def search(q: str):
+        release.wait(60)
+
+    runner = runner_for(Scripted(CALL, "Sorry."), tools=[search], tool=[timeout(SOON)])
+    await runner.run("hi")
+    release.set()
+    assert "timed out" in results_in(await history(runner))[0].text
+
+
+@pytest.mark.parametrize("point", ["run", "agent"])
+async def test_after_a_whole_turn_times_out_the_session_takes_the_next(point):
+    async def search(q: str):
+        await hang()
+
+    layer = when(lambda ctx, _: ctx.deps == "hurry", timeout(SOON))
+    runner = runner_for(Scripted(CALL, "Hello."), tools=[search], **{point: [layer]})
+    assert isinstance((await runner.run("hi", deps="hurry")).failure(), LimitExceeded)
+    assert (await runner.run("again")).unwrap().text == "Hello."
+    assert_valid(await history(runner))
+
+
+@pytest.mark.scenario(4)
+async def test_a_stream_that_stalls_ends_in_a_failure_and_is_not_retried():
+    async def stalling(ctx, request):
+        await ctx.send(TextChunk("A"))
+        await hang()
+
+    runner = runner_for(stalling, model=[retry(delay=0), timeout(SOON)])
+    chunks, result = await drain(runner.stream("hi"))
+    assert chunks == ["A"] and isinstance(result.failure(), ModelError)
+
+
+async def test_the_callers_own_cancellation_stays_a_cancellation():
+    task = asyncio.create_task(runner_for(Gate(), model=[timeout(60)]).run("hi"))
+    await settled()
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+
+
+async def test_an_outer_timeout_is_not_taken_for_an_inner_one():
+    runner = runner_for(model := Gate(), model=[timeout(SOON), retry(delay=0), timeout(60)])
+    assert "0.01 s" in (await runner.run("hi")).failure().message
+    assert model.calls == 1
+
+
+@pytest.mark.parametrize("seconds", [0, -1, None, "5", True, float("inf")])
+def test_it_takes_a_length_of_time(seconds):
+    with pytest.raises(ValueError, match="seconds"):
+        timeout(seconds)
