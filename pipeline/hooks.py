@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import Any, TypeAlias
 
 from attrs import frozen
@@ -83,24 +84,39 @@ def leaves(layers: Iterable[Layer[Any, Any]]) -> Iterator[Layer[Any, Any]]:
         yield from leaves(layer.parts) if layer.parts else [layer]
 
 
-def misordered(stack: Stack[Any, Any]) -> list[str]:
+def misordered(stack: Stack[Any, Any], point: Point | None = None) -> list[str]:
     """Each case of a layer that is outside one which it declared it must be inside."""
     layers = list(leaves(stack))
     problems = (
-        f"{outer.name} is outside {inner.name}: {reason.rstrip('.')}. "
-        f"List {inner.name} before {outer.name}."
+        f"{problem} List {inner.name} before {outer.name}."
         for index, outer in enumerate(layers)
-        for role, reason in outer.inside.items()
         for inner in layers[index + 1 :]
-        if role == inner.name or role in inner.roles
+        for problem in _objections(outer, inner, ("", "*:", f"{point}:"))
     )
     return list(dict.fromkeys(problems))
 
 
 def order_problems(hooks: Hooks) -> list[str]:
-    """What is misordered on each of the stacks."""
-    stacks = stacks_of(hooks).items()
-    return [f"On the `{point}` stack, {it}" for point, stack in stacks for it in misordered(stack)]
+    """What is misordered on each stack, and between a stack and those that run inside it."""
+    stacks, problems = stacks_of(hooks), []
+    for point, stack in stacks.items():
+        found = misordered(stack, point)
+        for within in POINTS[POINTS.index(point) + 1 :] if point in ("run", "agent") else ():
+            found += [
+                f"{problem} Move {outer.name} to the `{within}` stack, after {inner.name}."
+                for outer, inner in product(leaves(stack), leaves(stacks[within]))
+                for problem in _objections(outer, inner, ("*:",))
+            ]
+        problems += [f"On the `{point}` stack, {problem}" for problem in found]
+    return list(dict.fromkeys(problems))
+
+
+def _objections(
+    outer: Layer[Any, Any], inner: Layer[Any, Any], prefixes: Iterable[str]
+) -> Iterator[str]:
+    for prefix, role in product(prefixes, (inner.name, *inner.roles)):
+        if (reason := outer.inside.get(prefix + role)) is not None:
+            yield f"{outer.name} is outside {inner.name}: {reason.rstrip('.')}."
 
 
 def _warn(problems: Iterable[str]) -> None:

@@ -113,7 +113,8 @@ def describe(
     """A decorator that gives a layer its name, and the `options` shown beside it (never secrets).
 
     `points` are the stacks that it fits. `inside` maps each layer name or role that must be
-    outside this one to the reason, and `Hooks` warn when it is not.
+    outside this one to the reason, and `Hooks` warn when it is not. "tool:role" applies only on
+    the `tool` stack, and "*:role" also looks at the stacks that run inside this layer's own.
     """
     fits = tuple(points)
     if not set(fits) <= set(POINTS):

@@ -9,6 +9,7 @@ from returns.result import Failure, Success
 from pipeline.blocking import resolved
 from pipeline.context import Context
 from pipeline.failures import Cancelled, Crashed, HookError
+from pipeline.frozen import FrozenDict
 from pipeline.layer import (
     POINTS,
     Handler,
@@ -50,7 +51,7 @@ def before(fn: Small[P, P]) -> Layer[P, Any]:
             return _crash(name, edited, f"the {type(payload).__name__}, edited or not")
         return await next(ctx, edited)
 
-    return Layer(layer, name, streams=True)
+    return Layer(layer, name, streams=True, roles=frozenset({"rewriter"}))
 
 
 def after(fn: Small[R, R]) -> Layer[Any, R]:
@@ -83,7 +84,8 @@ def guard(fn: Small[P, HookError | Outcome[Any] | None]) -> Layer[P, Any]:
             case other:
                 return _crash(name, other, "None to allow, or a failure such as Denied(...)")
 
-    return Layer(layer, name, streams=True, roles=frozenset({"policy"}))
+    inside = FrozenDict({"tool:rewriter": "a call could change after it was allowed"})
+    return Layer(layer, name, streams=True, roles=frozenset({"policy"}), inside=inside)
 
 
 def observe(

@@ -79,7 +79,8 @@ def _check(agent: Agent, hooks: Hooks, agents: Mapping[str, BaseAgent]) -> None:
                 f"{', '.join(agents)}. Correct the name, or pass the agent itself."
             )
     guards = [layer.name for layer in leaves(hooks.tool) if "observer" not in layer.roles]
-    if agent.provider_tools and guards:
+    withheld = any("tool_filter" in layer.roles for layer in leaves(hooks.model))
+    if agent.provider_tools and guards and not withheld:
         warnings.warn(
             f"The provider_tools of {agent.name} run at the provider, so they cannot be guarded by "
             f"{', '.join(guards)}. Remove them, or withhold them from the request with hide_tools.",
