@@ -5,6 +5,7 @@ are the servers, with `stop()`, `start()` and `restart()`; one left stopped is s
 the next test. Without the programs tests skip, or fail if HOOKSTACK_REQUIRE_SERVERS=1.
 """
 
+import functools
 import glob
 import importlib.util
 import itertools
@@ -18,6 +19,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+from pipeline import stores
 
 
 def free_port():
@@ -182,3 +185,22 @@ def postgres_url(postgres):
 def redis_url(redis):
     assert redis.execute("FLUSHALL") == b"+OK\r\n"
     return redis.url()
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/agent.db"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    """A new database of each kind."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def new_store(request):
+    """Opens a store of each kind. All are on the same data, as another worker's would be."""
+    if request.param == "memory":
+        return functools.cache(stores.MemoryStore)
+    return functools.partial(stores.SQLStore, request.getfixturevalue(f"{request.param}_url"))

@@ -1,0 +1,65 @@
+"""A turn that uses every stored record, and short ways to write sessions."""
+
+from contextlib import asynccontextmanager
+
+import sqlalchemy
+
+from pipeline import Approve, Edit, Message, Pending, Reject, ToolCall
+from pipeline.run import Verdict
+from pipeline.services import SessionKey
+from pipeline.stores.base import Pause, Step, Transfer
+from tests.pipeline.samples import AWKWARD, CONVERSATION, SIGNED
+
+KEY = SessionKey("app", "user", "session")
+CALL = ToolCall("pay", {"to": AWKWARD}, "c1", provider=SIGNED)
+JOURNAL = (
+    Step((-1,), CONVERSATION[0], "history"),
+    Step((0, 0), CONVERSATION[3], "turn"),
+    Step((0, 0, 1), CONVERSATION[2].parts[0], "history"),
+    Step((0, 2**30), Transfer("b", None), "replay"),
+    Step((1,), Transfer("b", ()), "replay"),
+    Step((2,), Transfer("b", CONVERSATION[3:]), "replay"),
+)
+PAUSE = Pause(
+    Message.user("go"),
+    "invocation",
+    "b",
+    {
+        (0, 2): Pending("p1", CALL, "Sure?", None, "b", *KEY[1:]),
+        (): Pending("p2", None, "Log in.", "bank"),
+    },
+    {
+        (1,): Verdict(Approve(by="x"), CALL),
+        (2,): Verdict(Reject("No.", by="y"), None),
+        (3,): Verdict(Edit({"type": ["json"]}, by="z"), CALL),
+    },
+)
+
+
+@asynccontextmanager
+async def held(store, key=KEY):
+    lease = await store.lease(key)
+    try:
+        yield lease
+    finally:
+        await lease.release()
+
+
+async def say(store, key, *texts):
+    async with held(store, key) as lease:
+        await lease.commit(tuple(map(Message.user, texts)), "a")
+
+
+async def pause_in(store, key):
+    pending = Pending("/".join(key), CALL, "Sure?", None, "a", *key[1:])
+    async with held(store, key) as lease:
+        await lease.write(JOURNAL[:1], PAUSE._replace(waiting={(0,): pending}))
+    return pending
+
+
+def execute(url, statement, values=None):
+    """Run SQL behind the store's back."""
+    url = url.replace("postgresql:", "postgresql+psycopg:")
+    with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).begin() as connection:
+        result = connection.execute(sqlalchemy.text(statement), values)
+        return [dict(row) for row in result.mappings()] if result.returns_rows else None
