@@ -62,7 +62,10 @@ def cache(
         "cache",
         {name: value for name, value in options.items() if value},
         points=["tool" if names else "model"],
-        inside={"policy": "a cached answer would be given without that check"},
+        inside={
+            "policy": "a cached answer would be given without that check",
+            "instruct": "the added instructions would be missing from the key",
+        },
     )
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:

@@ -32,7 +32,7 @@ def retry(
     *,
     delay: float = 0.5,
     max_delay: float = 60,
-    on: type[Exception] | Iterable[type[Exception]] = (),
+    errors: type[Exception] | Iterable[type[Exception]] = (),
     sleep: Callable[[float], object] = asyncio.sleep,
 ) -> Layer[Any, Any]:
     """Call `next` again after a `retryable` failure, unless a chunk has already gone out.
@@ -42,14 +42,14 @@ def retry(
         delay: The longest first wait, in seconds. Waits are random, and their range doubles.
         max_delay: The longest wait. A failure's `retry_after` is always waited out, so one that
             asks for longer than this is not retried.
-        on: Exceptions that are worth a retry too, when a tool or a model raises them.
+        errors: Exceptions that are worth a retry too, when a tool or a model raises them.
         sleep: What waits, sync or async. In a test, `sleep=waits.append` takes no time.
     """
     check_counts(attempts=attempts)
     check_seconds(delay=delay, max_delay=max_delay, zero=True)
-    causes = tuple(on) if isinstance(on, Iterable) else (on,)
+    causes = tuple(errors) if isinstance(errors, Iterable) else (errors,)
     if not all(isinstance(it, type) and issubclass(it, Exception) for it in causes):
-        raise TypeError("`on` must be a list of exception classes, such as [ConnectionError].")
+        raise TypeError("`errors` must be a list of exception classes, such as [ConnectionError].")
     if not callable(sleep):
         raise TypeError("`sleep` must be a function of the seconds to wait.")
 

@@ -5,7 +5,7 @@ from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from middlewares import cache, guardrail, log, redact
+from middlewares import cache, guardrail, instruct, log, redact
 from middlewares._cache import keys
 from pipeline import (
     Agent,
@@ -245,9 +245,10 @@ async def test_a_turn_hashes_only_its_new_messages(monkeypatch):
     assert hashed == ["yes", "second"]
 
 
-def test_a_cache_outside_a_policy_is_flagged():
-    with pytest.warns(HookWarning, match="List guardrail before cache"):
-        Hooks(model=[cache(), guardrail(["hack"])])
+@pytest.mark.parametrize("inner", [guardrail(["hack"]), instruct(lambda ctx: "Be brief.")])
+def test_a_layer_that_a_hit_must_not_skip_is_flagged(inner):
+    with pytest.warns(HookWarning, match=f"List {inner.name} before cache"):
+        Hooks(model=[cache(), inner])
 
 
 @pytest.mark.parametrize(

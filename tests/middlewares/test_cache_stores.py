@@ -11,7 +11,7 @@ from middlewares import cache
 from pipeline import Media, Message, ModelRequest, ModelResponse, Thought, ToolCall, ToolResult
 from pipeline.testing import context, probe
 from tests.helpers import REQUEST
-from tests.middlewares.calling import CALL, Clock, Gate, asking, passed, through
+from tests.middlewares.calling import CALL, Clock, Gate, asking, fine, passed, through
 
 VERSION_1 = Path(__file__).parent / "cache_v1.json"
 FOLLOW_UP = ModelRequest(
@@ -118,6 +118,12 @@ def test_one_layer_serves_several_loops_in_turn_with_one_call_for_a_crowd(place)
         return passed(results), model.calls
 
     assert [asyncio.run(crowd()) for _ in range(3)] == [(100, 1), (100, 0), (100, 0)]
+
+
+async def test_a_crowd_of_different_requests_is_all_kept(place):
+    layer = cache(store=place.store)
+    await asyncio.gather(*[through(layer, asking(f"{n}"), fine) for n in range(300)])
+    assert len(place.entries()) == 300
 
 
 def test_redis_is_told_when_an_entry_expires(in_redis):

@@ -69,8 +69,10 @@ def test_a_delay_over_the_most_is_left_to_the_caller():
     assert probe(retry(), REQUEST, failure, "ok").result.failure().retry_after == 3600
 
 
-@pytest.mark.parametrize(("on", "calls"), [((), 1), (ConnectionError, 2), ([KeyError, OSError], 2)])
-async def test_a_tool_that_raises_is_retried_on_request_under_the_same_id(on, calls):
+@pytest.mark.parametrize(
+    ("errors", "calls"), [((), 1), (ConnectionError, 2), ([KeyError, OSError], 2)]
+)
+async def test_a_tool_that_raises_is_retried_on_request_under_the_same_id(errors, calls):
     ids = []
 
     def search(q: str, ctx):
@@ -78,12 +80,13 @@ async def test_a_tool_that_raises_is_retried_on_request_under_the_same_id(on, ca
         if len(ids) == 1:
             raise ConnectionError
 
-    await runner_for(Scripted(CALL, "ok"), tools=[search], tool=[retry(on=on, delay=0)]).run("hi")
+    layer = retry(errors=errors, delay=0)
+    await runner_for(Scripted(CALL, "ok"), tools=[search], tool=[layer]).run("hi")
     assert ids == ["c1"] * calls
 
 
 def test_a_model_that_raises_is_retried_on_request():
-    seen = probe(retry(on=ZeroDivisionError, delay=0), REQUEST, lambda *_: 1 / 0, "ok")
+    seen = probe(retry(errors=ZeroDivisionError, delay=0), REQUEST, lambda *_: 1 / 0, "ok")
     assert seen.result.unwrap().text == "ok"
 
 
@@ -136,7 +139,7 @@ async def test_cancelling_ends_the_wait():
 
 @pytest.mark.parametrize(
     "options",
-    [{"attempts": 0}, {"delay": -1}, {"max_delay": "1"}, {"on": "OSError"}, {"sleep": None}],
+    [{"attempts": 0}, {"delay": -1}, {"max_delay": "1"}, {"errors": "OSError"}, {"sleep": None}],
 )
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):

@@ -1,10 +1,11 @@
 import asyncio
 import threading
+import time
 
 import pytest
 
 from middlewares import retry, timeout
-from pipeline import LimitExceeded, Message, ModelError, TextChunk, ToolError, when
+from pipeline import LimitExceeded, Message, ModelError, Stack, TextChunk, ToolError, when
 from pipeline.testing import Scripted, probe
 from tests.helpers import REQUEST, assert_valid, drain, history, results_in, runner_for
 from tests.middlewares.calling import CALL, Gate, settled
@@ -59,6 +60,15 @@ async def test_the_tool_is_cancelled_through_a_plain_def_layer_and_the_run_goes_
     (result,) = results_in(await history(runner))
     assert result.is_error and "not known whether it took effect" in result.text
     assert asyncio.current_task().cancelling() == 0
+
+
+@pytest.mark.xfail(reason="the bridge lets no overdue timer fire before it calls `next`")
+def test_no_tool_starts_after_a_plain_def_layer_has_blocked_past_the_deadline():
+    def slow(ctx, call, next):
+        time.sleep(SOON * 2)
+        return next(ctx, call)
+
+    assert probe(Stack(timeout(SOON), slow), CALL).reached == []
 
 
 async def test_a_sync_tool_is_not_waited_for():
