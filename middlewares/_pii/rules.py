@@ -25,9 +25,9 @@ _LONGEST_WORD = 64
 _GAP = 3
 _WORD = re.compile(rf"[{_LETTERS}0-9._%+'@:/-]*")
 
-_AT_DOMAIN = re.compile(rf"@[{_LETTERS}0-9.-]{{0,255}}")
+_AT_DOMAIN = re.compile(rf"(?:@|%40)[{_LETTERS}0-9.-]{{0,255}}")
 _MAILBOX = re.compile(rf"[{_LETTERS}0-9._%+'-]*")
-_DOMAIN = re.compile(rf"@(?:[{_LETTERS}0-9-]++\.)+(?:xn--[a-z0-9-]+|[{_LETTERS}]{{2,}})")
+_DOMAIN = re.compile(rf"(?:@|%40)(?:[{_LETTERS}0-9-]++\.)+(?:xn--[a-z0-9-]+|[{_LETTERS}]{{2,}})")
 _NOT_AN_EMAIL = re.compile(r"git@.*|.*\.(?:png|jpe?g|gif|svg|webp)")
 _URL_USER = re.compile(r"://[^\s/:@]*:\Z")
 
@@ -37,6 +37,7 @@ _HEXTET = re.compile(r"(?<![0-9a-z])[0-9a-f]{1,4}\Z")
 _LIKELY_IPV6 = re.compile(r"(?:[2f][0-9a-f]{3}|::ffff):.*\w|(?=.*\d):*(?:\w+:+){2}.*")
 
 _IBAN = re.compile(r"[0-9](?<=[a-z]{2}\d)(?<![a-z0-9]{4})\d(?=((?:[ -]?[a-z0-9]){0,31}))")
+_SIX_DIGITS = re.compile(r"(?:\D*+\d){6}")
 _LETTERS_AS_NUMBERS = {ord(letter): str(int(letter, 36)) for letter in string.ascii_lowercase}
 _IBAN_COUNTRIES = """
     ad ae al at az ba be bg bh bi br by ch cr cy cz de dj dk do ee eg es fi fk fo fr gb ge gi gl gr
@@ -106,7 +107,7 @@ def _ibans(text: str, start: int) -> Iterator[Candidate]:
     for match in _IBAN.finditer(text, start):
         first, end = match.start() - 2, match.end(1)
         yield first, end, ""
-        if length := _iban_length(text, first, end):
+        if _SIX_DIGITS.match(match[1]) and (length := _iban_length(text, first, end)):
             yield first, first + length, "iban"
 
 

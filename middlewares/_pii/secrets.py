@@ -11,7 +11,7 @@ from middlewares._pii.numbers import Candidate
 _PREFIXES = BytesAhoCorasick(
     b"""sk- sk_ rk_ whsec_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- gsk_ gocspx- xoxa- xoxb-
     xoxp- xoxr- xoxs- xapp- xai- akia asia aiza ya29. hf_ npm_ pypi- sg. shpat_ dop_v1_
-    eyj""".split()
+    pplx- nvapi- eyj""".split()
 )
 _TOKEN = re.compile(r"(?<![a-z0-9])[a-z0-9_.-]++")
 _TOKEN_SHAPE = re.compile(
@@ -24,13 +24,17 @@ _TOKEN_SHAPE = re.compile(
     re.VERBOSE | re.ASCII,
 )
 
-_NAMES = BytesAhoCorasick(b"passw secret api auth access refresh bearer basic".split())
-_NAMED = re.compile(
-    r"(passw(?:or)?d|(?:api|access|auth|refresh|secret)[_ -]?(?:key|token)|secret|bearer"
-    r"""|(?<=authorization: )basic)(["']? ?(?:is\b:?|[:=]))? {0,2}["'`]?"""
-    r"""(?=([^\s"'`,;&<>()\[\]{}]{0,512}))"""
-    r"|api|access|auth|refresh"  # "key" or "token" may be the next word
+_NAMES = BytesAhoCorasick(
+    b"passw pwd secret token api auth access account private bearer basic".split()
 )
+_NAMED = re.compile(
+    r"(passw(?:or)?d|pwd(?![:=] ?/)|(?:api|auth|access|secret)[_ -]?key|(?:account|private)_?key"
+    r"|(?<!page)(?<!next)(?<!page[_ -])(?<!next[_ -])token|secret|bearer"  # A cursor is no secret.
+    r"""|(?<=authorization: )basic)(["']? ?(?:is\b:?|[:=]))? {0,2}["'`]?"""
+    r"""(?=((?:[^\s"'`,;&<>()\[\]{}]|&(?!\w{1,24}=)){0,512}+))"""
+    r"|api|auth|access"  # "key" may be the next word
+)
+_QUOTED = re.compile(r"""(?<=")[^"\n\\]{0,128}|(?<=')[^'\n\\]{0,128}""")
 
 _PRIVATE_KEY = re.compile(
     r"-----begin[a-z0-9 ]{0,40}+(?:(?:(?<=private key)|(?<=private key block))"
@@ -51,13 +55,15 @@ def tokens(text: str, start: int) -> Iterator[Candidate]:
 def named_secrets(text: str, start: int) -> Iterator[Candidate]:
     """The values in "password: ...", "api_key=..." and "Bearer ..."."""
     for match in _matches(_NAMES, _NAMED, text, start):
-        yield match.start(), max(match.end(), match.end(3)), ""
         name, assignment, value = match.groups("")
+        password, quoted = name.startswith(("passw", "pwd")), _QUOTED.match(text, match.end())
+        if password and assignment and value and quoted:  # It may hold spaces.
+            value = max(value, quoted[0], key=len)
+        yield match.start(), match.end() + len(value), ""
         value = value.rstrip(".\\")
         given = assignment or (name in ("bearer", "basic") and match[0].endswith(" "))
-        shortest = 6 if name.startswith("passw") else 16
-        literal = match[0].endswith(("'", '"')) or re.search(r"[0-9!@#$%^+=]", value)
-        if given and literal and len(value) >= shortest:
+        literal = quoted or re.search(r"[0-9!@#$%^+=]", value)
+        if given and literal and len(value) >= (6 if password else 16):
             yield match.end(), match.end() + len(value), "secret"
 
 
