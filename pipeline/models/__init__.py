@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pipeline.models.gemini import Gemini
     from pipeline.models.local import Local
+    from pipeline.models.openai_chat import OpenAIChat
 
-__all__ = ["Local"]
+__all__ = ["Gemini", "Local", "OpenAIChat"]
 
-_MODULES = {"Local": "local"}
+_MODULES = {"Gemini": "gemini", "Local": "local", "OpenAIChat": "openai_chat"}
 
 
 def __getattr__(name: str) -> object:

@@ -74,6 +74,11 @@ def call_of(
         return ToolCall(name, id=id, malformed=as_text(arguments), provider=provider)
 
 
+def well_formed(text: str) -> str:
+    """The text without lone surrogates, which neither UTF-8 nor a tokenizer can hold."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def _call(call: ToolCall, index: int, server: str) -> Json:
     # A malformed call goes back with no arguments, as servers parse those in the history.
     function = {"name": call.name, "arguments": as_text(call.args) if server else call.args}

@@ -55,6 +55,11 @@ def text_of(response: Response) -> str:
     return "".join([part.text for part in parts if part.text and not part.thought])
 
 
+def is_withheld(chunk: Response) -> bool:
+    """Whether a chunk ends its stream with a block, so that its own text is not to be shown."""
+    return _first(chunk).finish_reason in _BLOCKS
+
+
 def _first(response: Response) -> types.Candidate:
     return next((it for it in response.candidates or () if not it.index), None) or types.Candidate()
 
@@ -90,7 +95,7 @@ def _failure(response: Response, finish: str, message: Message, streamed: bool) 
         return ModelError(f"Gemini stopped with {finish}.", retryable=_FAULTS[finish])
     if streamed and not finish:
         return ModelError("Gemini's answer was broken off.", retryable=True)
-    if message.text or any(isinstance(part, ToolCall | Media) for part in message.parts):
+    if message.text.strip() or any(isinstance(part, ToolCall | Media) for part in message.parts):
         return None
     if finish == "MAX_TOKENS":
         return ModelError("Gemini ran out of tokens before it answered. Raise max_output_tokens.")

@@ -10,12 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from pipeline.failures import ModelError
 from pipeline.frozen import map_strings
 from pipeline.models.base import own_settings
-from pipeline.models.chat_format import Json
+from pipeline.models.chat_format import Json, well_formed
 from pipeline.usage import Usage
 
 MAX_NEW_TOKENS = 1024
 _SETTINGS = GenerationConfig().to_dict().keys()
-_SURROGATE = re.compile("[\ud800-\udfff]")  # The tokenizer refuses a lone one.
 
 
 class Engine:
@@ -80,10 +79,9 @@ class Engine:
                 f"The chat template of {self._name} has no <tool_call> tags, so it cannot be given "
                 "tools. Use a model that has them, such as the default one."
             )
-        tokens = self._tokenizer(text, add_special_tokens=False, return_tensors="pt")
+        tokens = self._tokenizer(well_formed(text), add_special_tokens=False, return_tensors="pt")
         return tokens.to(self._model.device)
 
     def _defused(self, text: str) -> str:
         """Text that spells no control token, so that nobody can forge a turn by typing one."""
-        text = _SURROGATE.sub("\ufffd", text)
         return self._controls.sub(lambda it: f"{it[0][0]}\u200b{it[0][1:]}", text)

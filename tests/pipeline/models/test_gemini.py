@@ -1,0 +1,142 @@
+from base64 import b64encode, urlsafe_b64decode
+
+import pydantic
+import pytest
+from attrs import evolve
+from google import genai
+from google.oauth2.credentials import Credentials
+
+from pipeline import Agent, Message, ModelRequest, Opaque, Runner, Thought, ToolCall, ToolResult
+from pipeline.models import Gemini, base
+from pipeline.testing import context
+from tests.helpers import REQUEST, runner_for
+from tests.loopback import Loopback, Reply
+from tests.pipeline.models.wire import KEY, Google, ask, weather
+
+OK = Reply(Google.says("ok"))
+SIGNATURE, SKIP = b"\xfb\xff signed", b"skip_thought_signature_validator"
+CALL = {"functionCall": {"name": "weather", "args": {"city": "Paris"}}}
+SIGNED = {**CALL, "thoughtSignature": b64encode(SIGNATURE).decode()}
+
+
+def signatures(content):
+    return [urlsafe_b64decode(part.get("thoughtSignature", "")) for part in content["parts"]]
+
+
+async def test_a_bare_request_has_no_defaults():
+    _, _, [sent] = await ask(Google, OK)
+    assert sent.path == "/v1beta/models/m:generateContent"
+    assert sent.headers["x-goog-api-key"] == KEY
+    assert {name for name, value in sent.body.items() if value} == {"contents"}
+
+
+async def test_settings_and_the_schema_reach_the_config(caplog):
+    class City(pydantic.BaseModel):
+        name: str
+
+    settings = {"temperature": 0.5, "max_tokens": 9, "temprature": 1}
+    with Loopback(Reply(Google.says('{"name": "Rome"}'))) as server:
+        model = Google.model(server)
+        agent = Agent("a", model=model, instructions="Be.", output_type=City, settings=settings)
+        assert (await Runner(agent).run("hi")).unwrap().output == City(name="Rome")
+    config = server.requests[0].body["generationConfig"]
+    assert config.pop("responseJsonSchema")["required"] == ["name"]
+    assert config == {
+        "temperature": 0.5,
+        "maxOutputTokens": 9,
+        "responseMimeType": "application/json",
+    }
+    assert server.requests[0].body["systemInstruction"]["parts"] == [{"text": "Be."}]
+    assert "temprature" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{"temperature": "hot"}, {"audio_timestamp": True}])
+async def test_a_bad_setting_is_named(settings):
+    failure, _, sent = await ask(Google, OK, request=evolve(REQUEST, settings=settings))
+    assert next(iter(settings)) in failure.message
+    assert not failure.retryable and not sent
+
+
+async def test_parallel_calls_go_back_signed_and_are_answered_together():
+    with Loopback(Reply(Google.says(SIGNED, CALL)), OK) as server:
+        (await runner_for(Google.model(server), tools=[weather]).run("hi")).unwrap()
+    _, calls, answers = server.requests[1].body["contents"]
+    assert signatures(calls) == [SIGNATURE, b""]
+    ids = [part["functionCall"]["id"] for part in calls["parts"]]
+    assert len(set(ids)) == 2
+    assert [part["functionResponse"] for part in answers["parts"]] == [
+        {"id": id, "name": "weather", "response": {"output": "warm"}} for id in ids
+    ]
+
+
+async def test_another_providers_history_is_made_acceptable():
+    other = {"other": {"a": 1}}
+    messages = [
+        Message.model(Thought("hm", other), "", ToolCall("f", id="1"), ToolCall("f", id="2")),
+        Message.tool(*[ToolResult(1, name="f", call_id=id) for id in "12"]),
+        Message.model(Opaque(other)),
+        Message.model("Over to you."),
+    ]
+    _, _, [sent] = await ask(Google, OK, request=ModelRequest(messages))
+    first, calls, _, _, last = sent.body["contents"]
+    assert first == last == {"role": "user", "parts": [{"text": base.NUDGE}]}
+    assert signatures(calls) == [SKIP, b""]
+
+
+async def test_refused_signatures_are_dropped_once():
+    refusal = Reply({"error": {"code": 400, "message": "Corrupted thought signature."}}, 400)
+    with Loopback(Reply(Google.says(SIGNED)), refusal, OK) as server:
+        assert (await runner_for(Google.model(server), tools=[weather]).run("hi")).unwrap().text
+    tries = [signatures(sent.body["contents"][1]) for sent in server.requests[1:]]
+    assert tries == [[SIGNATURE], [SKIP]]
+    failure, _, sent = await ask(Google, refusal)
+    assert (failure.status, len(sent)) == (400, 2)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_continued_answer_is_whole_and_counted(streamed):
+    first = Google.says("a", finish="CONTINUATION")
+    first["candidates"][0]["continuationToken"] = "YQ=="
+    replies = [Reply(events=[it]) if streamed else Reply(it) for it in (first, Google.says("b"))]
+    response, _, _ = await ask(Google, *replies)
+    assert (response.text, response.finish_reason, response.usage.total_tokens) == (
+        "ab",
+        "stop",
+        10,
+    )
+
+
+@pytest.mark.parametrize(("quota", "wait"), [("PerMinute", 1.5), ("PerDay", None)])
+async def test_a_quota_says_when_to_retry(quota, wait):
+    details = [
+        {"@type": "a/google.rpc.QuotaFailure", "violations": [{"quotaId": f"Requests{quota}"}]},
+        {"@type": "a/google.rpc.RetryInfo", "retryDelay": "1.5s"},
+    ]
+    failure, _, _ = await ask(Google, Reply({"error": {"code": 429, "details": details}}, 429))
+    assert (failure.retryable, failure.retry_after) == (bool(wait), wait)
+
+
+async def test_the_key_may_come_from_the_environment(monkeypatch):
+    failure, _, _ = await ask(Google, OK, api_key=None)
+    assert "GEMINI_API_KEY" in failure.message and not failure.retryable
+    monkeypatch.setenv("GEMINI_API_KEY", f"{KEY}\n")
+    failure, _, [sent] = await ask(Google, Reply({"error": {"message": KEY}}, 403), api_key=None)
+    assert sent.headers["x-goog-api-key"] == KEY and KEY not in failure.message
+
+
+async def test_vertex():
+    cloud = {"project": "p", "location": "l", "credentials": Credentials("dummy-token")}
+    response, _, [sent] = await ask(Google, OK, api_key=None, **cloud)
+    assert sent.path == "/v1beta1/projects/p/locations/l/publishers/google/models/m:generateContent"
+    assert (sent.headers["authorization"], response.text) == ("Bearer dummy-token", "ok")
+
+
+async def test_the_users_own_client():
+    with Loopback(OK, Reply({"error": {"message": KEY}}, 403)) as server:
+        client = genai.Client(api_key=KEY, vertexai=False, http_options={"base_url": server.url})
+        async with client.aio:
+            model = Gemini("m", client=client)
+            assert (await model(context(), REQUEST)).unwrap().text == "ok"
+            assert KEY not in (await model(context(), REQUEST)).failure().message
+    with pytest.raises(ValueError, match="client"):
+        Gemini("m", client=client, api_key=KEY)

@@ -1,0 +1,186 @@
+"""What holds of every hosted model, through its real SDK."""
+
+import asyncio
+import gc
+import logging
+import subprocess
+import sys
+import time
+import traceback
+from email.utils import formatdate
+
+import pytest
+from attrs import evolve
+
+from pipeline import Blocked, Crashed, Message, ModelError, Usage, before, metered
+from pipeline.models import base
+from pipeline.models.hosted import retry_after
+from pipeline.testing import context
+from tests.helpers import REQUEST, drain, runner_for
+from tests.loopback import DROP, HANG, Loopback, Reply
+from tests.pipeline.models.wire import KEY, Google, OpenAI, ask, streaming_to
+
+
+@pytest.fixture(params=[Google, OpenAI])
+def it(request):
+    return request.param
+
+
+async def test_an_answer_is_the_same_streamed_or_not(it):
+    whole, _, _ = await ask(it, Reply(it.says("Grüß dich")))
+    streamed, chunks, _ = await ask(it, Reply(events=[it.chunk("Grüß"), it.last(" dich")]))
+    assert (whole.text, whole.usage, whole.finish_reason) == ("Grüß dich", Usage(3, 2), "stop")
+    assert (streamed, chunks) == (whole, ["Grüß", " dich"])
+
+
+async def test_a_run_counts_a_call_once(it):
+    with Loopback(Reply(events=[it.chunk("a"), it.last("b")])) as server:
+        chunks, result = await drain(runner_for(it.model(server)).stream("hi"))
+    assert (chunks, result.unwrap().usage) == (["a", "b"], Usage(3, 2))
+
+
+async def test_running_out_of_tokens(it):
+    assert (await ask(it, Reply(it.says("a", finish=it.cut))))[0].finish_reason == "length"
+    failure, _, _ = await ask(it, Reply(it.says(finish=it.cut)))
+    assert (type(failure), failure.retryable, failure.usage) == (ModelError, False, Usage(3, 2))
+
+
+async def test_text_that_comes_with_a_block_is_not_shown(it):
+    events = [it.chunk("a"), it.last("bad", finish=it.blocked)]
+    failure, chunks, _ = await ask(it, Reply(events=events))
+    assert (type(failure), failure.reason, chunks) == (Blocked, it.blocked, ["a"])
+
+
+async def test_a_bad_answer_is_worth_one_more_try_by_a_layer(it):
+    for reply in [
+        Reply(it.says()),
+        Reply(it.says(" \n")),
+        Reply({}),
+        Reply([1]),
+        Reply(b""),
+        Reply({"candidates": 1, "choices": 1}),
+        Reply(b"<html>Sign in</html>", headers={"content-type": "text/html"}),
+        Reply(DROP),
+        Reply(events=[]),
+        Reply(events=[it.chunk("a")]),
+        Reply(events=[it.chunk("a"), DROP]),
+        Reply(events=[it.chunk("a"), b"data: {oops\n\n"]),
+        Reply(events=[it.chunk("a"), {"error": {"code": 503, "message": "Busy."}}]),
+    ]:
+        failure, _, requests = await ask(it, reply)
+        assert (type(failure), failure.retryable, len(requests)) == (ModelError, True, 1), reply
+
+
+@pytest.mark.parametrize(
+    ("status", "retryable"), [(400, False), (401, False), (429, True), (503, True)]
+)
+async def test_an_error_says_whether_to_retry_and_hides_the_key(it, status, retryable, caplog):
+    caplog.set_level(logging.DEBUG)
+    body = {"error": {"code": status, "message": f"No, {KEY}."}}
+    failure, _, requests = await ask(it, Reply(body, status, {"retry-after": "7"}))
+    assert (failure.status, failure.retryable, failure.retry_after) == (status, retryable, 7)
+    assert len(requests) == 1
+    assert KEY not in repr(failure) + "".join(traceback.format_exception(failure)) + caplog.text
+
+
+async def test_a_gateways_page_and_a_closed_port(it):
+    failure, _, _ = await ask(it, Reply(b"<html>" * 999, 502, {"content-type": "text/html"}))
+    assert (failure.status, failure.retryable) == (502, True) and len(failure.message) < 600
+    with Loopback() as server:
+        model = it.model(server)
+    failure = (await model(context(), REQUEST)).failure()
+    assert failure.retryable and "connection" in failure.message
+
+
+def test_the_forms_of_retry_after():
+    assert retry_after({"retry-after-ms": "1500", "retry-after": "9"}) == 1.5
+    assert 500 < retry_after({"retry-after": formatdate(time.time() + 600, usegmt=True)}) <= 600
+    assert [retry_after({"retry-after": text}) for text in ("", "soon", "nan")] == [None] * 3
+
+
+@pytest.mark.parametrize("reply", [Reply(HANG), Reply(events=[HANG])])
+async def test_a_silent_server_times_out(it, reply):
+    failure, _, _ = await ask(it, reply, timeout=0.2)
+    assert failure.retryable and "timeout" in failure.message
+
+
+async def test_a_slow_reader_does_not_use_up_the_timeout(it, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(base, "monotonic", lambda: now[0])
+
+    async def dawdle(chunk):
+        now[0] += 1000
+
+    with Loopback(Reply(events=[it.chunk("a"), it.last("b")])) as server:
+        assert (await it.model(server)(streaming_to(dawdle), REQUEST)).unwrap().text == "ab"
+
+
+async def test_a_reader_that_fails_hangs_up_and_is_not_taken_for_the_model(it):
+    async def fail(chunk):
+        raise OSError
+
+    with Loopback(Reply(events=[it.chunk("a"), HANG])) as server:
+        ctx, model = streaming_to(fail), it.model(server)
+        assert type((await metered(model)(ctx, REQUEST)).failure()) is Crashed
+        assert await asyncio.to_thread(server.hung_up.wait, 10)
+    assert ctx.usage == Usage(3, 2)
+
+
+async def test_closing_a_stream_hangs_up(it):
+    with Loopback(Reply(events=[it.chunk("a"), HANG])) as server:
+        stream = runner_for(model := it.model(server)).stream("hi")
+        await anext(stream)
+        await stream.aclose()
+        assert await asyncio.to_thread(server.hung_up.wait, 10), model
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_loop_has_one_connection_and_closes_it(it, caplog):
+    async def twice():
+        return [(await model(context(), REQUEST)).unwrap().text for _ in range(2)]
+
+    with Loopback(Reply(it.says("a"))) as server:
+        model = it.model(server)
+        assert asyncio.run(twice()) == ["a", "a"]
+        assert server.hung_up.wait(10)
+        assert asyncio.run(twice()) == ["a", "a"]
+    gc.collect()
+    assert len({request.port for request in server.requests}) == 2
+    assert not caplog.records
+
+
+async def test_a_layer_can_name_another_model(it):
+    rename = before(lambda ctx, request: evolve(request, model="other-one"))
+    with Loopback(Reply(it.says("a"))) as server:
+        (await runner_for(model := it.model(server), model=[rename]).run("hi")).unwrap()
+    assert "other-one" in str(server.requests[0])
+    assert model.name == "m" and KEY not in repr(model)
+
+
+async def test_a_lone_surrogate_is_no_obstacle(it):
+    request = evolve(REQUEST, messages=[Message.user("a\ud800")], instructions="\udc00")
+    assert (await ask(it, Reply(it.says("a")), request=request))[0].text == "a"
+
+
+def test_bad_options_are_refused(it):
+    with Loopback() as server:
+        for options in [{"timeout": 0}, {"api_key": "clé"}, {"base_url": "127.0.0.1:1"}]:
+            with pytest.raises(ValueError):
+                it.model(server, **options)
+
+
+def test_only_new_messages_are_converted():
+    seen = []
+    convert = base.each_once(lambda message: seen.append(message.text) or [*message.text])
+    history = [Message.user("ab"), Message.model(""), Message.user("c")]
+    assert convert(history[:2]) == ["a", "b"]
+    assert convert(history) == ["a", "b", "c"]
+    assert seen == ["ab", "", "c"]
+
+
+def test_no_sdk_is_imported_before_its_model():
+    code = (
+        "import sys; from pipeline.models import Local, OpenAIChat;"
+        "assert not {'google.genai', 'openai', 'torch'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
