@@ -1,16 +1,14 @@
-"""Lets plain `def` code take part: layers on a greenlet, tools on a thread, callers on a loop."""
+"""Lets plain `def` code take part: a context that blocks, tools on a thread, callers on a loop."""
 
 import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextvars import copy_context
 from functools import cache
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar
-
-from greenlet import getcurrent, greenlet
 
 from pipeline.context import Context
 
@@ -51,47 +49,10 @@ class BlockingContext:
 
     def with_send(self, send: Callable[..., Any]) -> "BlockingContext":
         """As `Context.with_send`, for a `send` that is a plain function too."""
+        from pipeline.bridge import on_greenlet
+
         wrapped = self._ctx.with_send(lambda chunk: on_greenlet(send, chunk))
         return BlockingContext(wrapped, self._wait)
-
-
-class _Bridge(greenlet):
-    pass
-
-
-def _wait_on_greenlet(awaitable: Awaitable[Any]) -> Any:
-    current = getcurrent()
-    if isinstance(current, _Bridge) and current.parent is not None:
-        return current.parent.switch(awaitable)
-    return awaitable  # A plain `def` handed us on to async code, which awaits for itself.
-
-
-async def on_greenlet(fn: Callable[..., Any], *args: Any) -> Any:
-    """Call `fn` in this task, awaiting on its behalf whatever it blocks on."""
-    bridge = _Bridge(fn)
-    bridge.gr_context = getcurrent().gr_context
-    value = bridge.switch(*args)
-    while not bridge.dead:
-        try:
-            outcome = await value
-        except BaseException as error:
-            value = bridge.throw(error)
-        else:
-            value = bridge.switch(outcome)
-    return await resolved(value)
-
-
-def bridged(layer: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    """An async layer that runs a plain `def` one, whose `next` and `ctx` block."""
-
-    def run(ctx: Context, payload: Any, next: Callable[..., Any]) -> Awaitable[Any]:
-        def blocking_next(ctx: BlockingContext | Context, payload: Any) -> Any:
-            real = ctx._ctx if isinstance(ctx, BlockingContext) else ctx
-            return _wait_on_greenlet(next(real, payload))
-
-        return on_greenlet(layer, BlockingContext(ctx, _wait_on_greenlet), payload, blocking_next)
-
-    return run
 
 
 async def on_thread(fn: Callable[[BlockingContext], Any], ctx: Context) -> Any:
@@ -137,9 +98,9 @@ def _background_loop() -> asyncio.AbstractEventLoop:
 
 
 @cache
-def _threads() -> ThreadPoolExecutor:
+def _threads() -> futures.Executor:
     # The loop's own pool is sized for CPU work, and would queue tools that only wait.
-    return ThreadPoolExecutor(MAX_TOOL_THREADS, "hookstack-tool")
+    return futures.ThreadPoolExecutor(MAX_TOOL_THREADS, "hookstack-tool")
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 from attrs import evolve, field, frozen
 from returns.result import Result
 
-from pipeline.blocking import BlockingContext, bridged, is_async
+from pipeline.blocking import BlockingContext, is_async
 from pipeline.context import Context
 from pipeline.failures import HookError
 from pipeline.frozen import EMPTY, FrozenDict
@@ -45,7 +45,10 @@ class Layer(Generic[P, R]):
     _call: Callable[..., Awaitable[Outcome[R]]] = field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        call = self.source if is_async(self.source) else bridged(self.source)
+        if not is_async(call := self.source):
+            from pipeline.bridge import bridged  # Greenlet is loaded only if it is needed.
+
+            call = bridged(call)
         object.__setattr__(self, "_call", call)
 
     async def __call__(self, ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:

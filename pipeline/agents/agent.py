@@ -58,7 +58,7 @@ class BaseAgent(Drawn):
         return Tool(name or self.name, text, schema, Delegate(self))
 
 
-@frozen
+@frozen(repr=False)
 class Delegate:
     """The handler of an agent used as a tool."""
 

@@ -22,7 +22,7 @@ from pipeline.payloads import AgentCall, Handoff, ModelRequest, Reply, Tool
 from pipeline.run import Path, new_id
 
 
-@frozen
+@frozen(eq=False, repr=False)
 class Kit:
     """An agent with its stacks composed. `transfers` maps a tool's name to its target's."""
 

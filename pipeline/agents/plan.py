@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     handoffs: int
 
 
-@frozen
+@frozen(eq=False, repr=False)
 class Plan:
     """All that is the same from turn to turn. `hooks` has the runner's layers and the agent's."""
 

@@ -25,7 +25,7 @@ logger = logging.getLogger("pipeline.tools")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every provider accepts.
 
 
-@frozen
+@frozen(eq=False, repr=False)
 class _Function:
     """The handler of a tool made from a function. It validates its own arguments."""
 
