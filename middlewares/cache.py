@@ -12,7 +12,7 @@ from returns.result import Success
 from middlewares._amounts import check_counts, check_seconds
 from middlewares._cache.entries import Answer, open_entries
 from middlewares._cache.flights import Flight
-from middlewares._cache.keys import key_of
+from middlewares._cache.keys import Key, key_of
 from pipeline import (
     Context,
     Handler,
@@ -55,7 +55,7 @@ def cache(
         raise TypeError("`shared` must be True or False.")
     names = _names(tools)
     entries = open_entries(store, ttl, max_entries)
-    flights: dict[str, Flight[Answer]] = {}
+    flights: dict[Key, Flight[Answer]] = {}
     options = {"tools": sorted(names), "ttl": ttl, "shared": shared, "store": entries.name}
 
     @describe(

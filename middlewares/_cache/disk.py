@@ -48,7 +48,8 @@ class Folder:
 
     def _connect(self) -> sqlite3.Connection:
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        db = sqlite3.connect(self._path / "hookstack-cache.db", LOCK_WAIT, check_same_thread=False)
+        file = self._path / "hookstack-cache.db"
+        db = sqlite3.connect(file, timeout=LOCK_WAIT, check_same_thread=False)
         try:
             db.executescript(_SET_UP)
         except sqlite3.Error:

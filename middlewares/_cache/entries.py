@@ -14,6 +14,8 @@ from attrs import frozen
 from cachetools import TTLCache
 
 from middlewares._backend import PREFIX, Backend, redis_at
+from middlewares._cache.keys import Key
+from middlewares._digest import digest
 from pipeline import ModelResponse, StoreError, ToolResult, codec
 
 logger = logging.getLogger("middlewares.store")
@@ -28,17 +30,17 @@ class InMemory:
     name = ""
 
     def __init__(self, ttl: float, max_entries: int) -> None:
-        self._answers: MutableMapping[str, Answer] = TTLCache(max_entries, ttl, monotonic)
+        self._answers: MutableMapping[Key, Answer] = TTLCache(max_entries, ttl, monotonic)
         self._lock = threading.Lock()
 
-    async def get(self, key: str) -> Answer | None:
+    async def get(self, key: Key) -> Answer | None:
         with self._lock:
             try:
                 return self._answers[key]
             except KeyError:
                 return None
 
-    async def add(self, key: str, answer: Answer) -> None:
+    async def add(self, key: Key, answer: Answer) -> None:
         with self._lock:
             self._answers[key] = answer
 
@@ -55,15 +57,15 @@ class Stored:
     def name(self) -> str:
         return self.backend.name
 
-    async def get(self, key: str) -> Answer | None:
+    async def get(self, key: Key) -> Answer | None:
         with suppress(StoreError):  # The back end has logged it.
-            if (data := await self.backend.run(self.read, key)) is not None:
+            if (data := await self.backend.run(self.read, digest(key))) is not None:
                 return self._decoded(data)
         return None
 
-    async def add(self, key: str, answer: Answer) -> None:
+    async def add(self, key: Key, answer: Answer) -> None:
         with suppress(StoreError):
-            await self.backend.run(self.write, key, codec.dumps(answer))
+            await self.backend.run(self.write, digest(key), codec.dumps(answer))
 
     def _decoded(self, data: bytes) -> Answer | None:
         with suppress(StoreError):

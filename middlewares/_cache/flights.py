@@ -4,6 +4,8 @@ import asyncio
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from middlewares._cache.keys import Key
+
 T = TypeVar("T")
 
 # The leader may be held up for good, as by a stream that nobody reads. One follower replaces it.
@@ -20,7 +22,7 @@ class Flight(Generic[T]):
 
     __slots__ = ("_flights", "_followers", "_key", "_task")
 
-    def __init__(self, flights: dict[str, "Flight[T]"], key: str) -> None:
+    def __init__(self, flights: dict[Key, "Flight[T]"], key: Key) -> None:
         self._flights, self._key = flights, key
         self._task = asyncio.current_task()
         self._followers: list[asyncio.Future[T | None]] = []

@@ -1,6 +1,7 @@
 """What determines an answer. These keys are stored, so a change here empties every cache."""
 
 from hashlib import sha256
+from typing import TypeAlias
 
 from middlewares._digest import digest
 from pipeline import (
@@ -16,23 +17,23 @@ from pipeline import (
     incremental,
 )
 
+Key: TypeAlias = tuple[str | None, ...]
 MAX_TOOLSETS = 64
 
 
-def key_of(ctx: Context, user_id: str | None, payload: ModelRequest | ToolCall) -> str:
+def key_of(ctx: Context, user_id: str | None, payload: ModelRequest | ToolCall) -> Key:
     """The key of a call by this user, or by anyone if that is `None`."""
     if isinstance(payload, ToolCall):
-        return digest(ctx.app, user_id, ctx.agent_name, payload.name, payload.args)
-    return digest(
+        return ctx.app, user_id, ctx.agent_name, payload.name, digest(payload.args)
+    options = payload.output_schema, payload.settings, payload.provider_tools
+    return (
         ctx.app,
         user_id,
         ctx.agent_name,
         payload.model,
         payload.instructions,
         _toolset(payload.tools),
-        payload.output_schema,
-        payload.settings,
-        payload.provider_tools,
+        "" if options == (None, {}, []) else digest(*options),
         _conversation(payload.messages)[0],
     )
 

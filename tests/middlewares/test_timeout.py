@@ -106,6 +106,12 @@ async def test_a_stream_that_stalls_ends_in_a_failure_and_is_not_retried():
     assert chunks == ["A"] and isinstance(result.failure(), ModelError)
 
 
+@pytest.mark.parametrize(("errors", "calls"), [([], 1), ([TimeoutError], 2)])
+def test_a_tool_that_timed_out_is_retried_only_on_request(errors, calls):
+    stack = Stack(retry(errors=errors, delay=0), timeout(SOON))
+    assert len(probe(stack, CALL, hang, "ok").reached) == calls
+
+
 async def test_the_callers_own_cancellation_stays_a_cancellation():
     task = asyncio.create_task(runner_for(Gate(), model=[timeout(60)]).run("hi"))
     await settled()
