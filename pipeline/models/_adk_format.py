@@ -1,0 +1,46 @@
+"""Responses to and from ADK's `LlmResponse`, as in `gemini_responses`. This imports ADK."""
+
+from attrs import evolve
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
+from returns.result import Failure, Success
+
+from pipeline.failures import ModelError
+from pipeline.layer import Outcome
+from pipeline.models.gemini_responses import Response, from_response, to_response, usage_of
+from pipeline.payloads import ModelResponse
+
+_OF_CANDIDATE = ("content", "finish_reason", "grounding_metadata", "citation_metadata")
+
+
+def from_llm_response(
+    response: LlmResponse, like: ModelResponse | None = None
+) -> Outcome[ModelResponse]:
+    """Our form of a response. One with an `error_code` is `Blocked` or a `ModelError`."""
+    candidate = types.Candidate(**{name: getattr(response, name) for name in _OF_CANDIDATE})
+    whole = Response(candidates=[candidate], usage_metadata=response.usage_metadata)
+    code = response.error_code
+    if code in types.FinishReason.__members__:
+        candidate.finish_reason = types.FinishReason(code)
+    elif code in types.BlockedReason.__members__:
+        reason = types.BlockedReason(code)
+        whole.prompt_feedback = types.GenerateContentResponsePromptFeedback(block_reason=reason)
+    elif code:  # Its error_message may quote output that no layer has seen.
+        failure = ModelError(f"The model stopped with {code}.")
+        return Failure(evolve(failure, usage=usage_of(response.usage_metadata)))
+    return from_response(whole, like)
+
+
+def to_llm_response(result: Outcome[ModelResponse], like: LlmResponse | None = None) -> LlmResponse:
+    """A result as a response. A block has its message as the text; other failures are raised."""
+    before = None if like is None else from_llm_response(like)
+    if like is not None and isinstance(result, Success) and result == before:
+        return like
+    like = like or LlmResponse()
+    made = LlmResponse.create(to_response(result))
+    changes = {name: getattr(made, name) for name in _OF_CANDIDATE}
+    if isinstance(result, Success) and result.unwrap().usage != usage_of(like.usage_metadata):
+        changes["usage_metadata"] = made.usage_metadata
+    # These would still tell of the answer from before the edit.
+    stale = dict.fromkeys(("error_code", "error_message", "logprobs_result", "avg_logprobs"))
+    return like.model_copy(update=changes | stale)
