@@ -36,7 +36,7 @@ TABLES = f"""
         session TEXT, position INTEGER, body BYTEA, PRIMARY KEY (session, position));
     CREATE TABLE hookstack_state (owner TEXT, name TEXT, body BYTEA, PRIMARY KEY (owner, name));
     CREATE TABLE hookstack_artifacts (
-        owner TEXT, name TEXT, version INTEGER, about BYTEA, data BYTEA,
+        owner TEXT, name TEXT, version INTEGER, label BYTEA, data BYTEA,
         PRIMARY KEY (owner, name, version))"""
 
 _parsed = cache(text)

@@ -69,8 +69,11 @@ class Postgres(Database):
     def start(self) -> None:
         super().start()
         if self._holder:  # A fork's copy of this socket would keep a dead parent's locks alive.
-            with open(os.devnull) as nowhere:
-                os.dup2(nowhere.fileno(), self._holder.connection.fileno(), inheritable=False)
+            inherited = self._holder.connection.dbapi_connection
+            assert inherited
+            with open(os.devnull) as nowhere:  # The goodbye must not reach the server.
+                os.dup2(nowhere.fileno(), inherited.fileno())
+            inherited.close()
         self._guard, self._holder = threading.Lock(), None
         self._token = self._held = 0
 

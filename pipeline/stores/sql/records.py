@@ -5,18 +5,50 @@ themselves are in the JSON, which is kept as bytes for the same reason.
 """
 
 import json
+from collections.abc import Mapping
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline import codec
 from pipeline.failures import StoreError
 from pipeline.messages import Message, ToolCall, ToolResult
 from pipeline.pauses import Approve, Edit, Pending, Reject
 from pipeline.run import Verdict
+from pipeline.services import SessionKey
 from pipeline.stores.base import Pause, Step, Transfer
+
+T = TypeVar("T")
+
+
+class Status(NamedTuple):
+    """Who takes a session's next turn, and what it waits for."""
+
+    agent: str
+    pause: Pause | None
+
+
+class Entry(NamedTuple):
+    """One key of state."""
+
+    key: str
+    value: Any
+
+
+class Label(NamedTuple):
+    """All of an artifact but its data."""
+
+    name: str
+    mime_type: str
+    metadata: Mapping[str, Any]
+    is_text: bool
+
 
 # These names are the stored format, so they stay as they are if an attribute is renamed.
 _RECORDS: dict[str, tuple[type, str]] = {
+    "ids": (SessionKey, "app user_id session_id"),
+    "status": (Status, "agent pause"),
+    "entry": (Entry, "key value"),
+    "label": (Label, "name mime_type metadata is_text"),
     "step": (Step, "path value audience"),
     "transfer": (Transfer, "target messages"),
     "pause": (Pause, "message invocation_id agent waiting verdicts"),
@@ -35,7 +67,7 @@ def digest(*names: str) -> str:
 
 
 def pack(value: Any) -> bytes:
-    """A message, a record, frozen data or a tuple of those, as it is kept in a row."""
+    """A message or a record, as it is kept in a row."""
     try:
         return codec._pack(_write(value))
     except (ValueError, TypeError, RecursionError) as error:
@@ -45,10 +77,12 @@ def pack(value: Any) -> bytes:
         ) from None
 
 
-def unpack(body: bytes) -> Any:
+def unpack(kind: type[T], body: bytes) -> T:
     """The value that `pack` was given. A newer format, or damage, raises `StoreError`."""
     with codec._reading():
-        return _read(codec._unpack(body))
+        if not isinstance(value := _read(codec._unpack(body)), kind):
+            raise TypeError
+        return value
 
 
 def _write(value: Any) -> Any:

@@ -9,8 +9,8 @@ from pipeline.messages import Message
 from pipeline.services import Artifact, Memory, SessionKey
 from pipeline.state import Effect, scope_of, updated
 from pipeline.stores.search import query_words, words
-from pipeline.stores.sql.database import SQL, Database
-from pipeline.stores.sql.records import digest, pack, unpack
+from pipeline.stores.sql.database import SQL, Database, T
+from pipeline.stores.sql.records import Entry, Label, digest, pack, unpack
 
 MAX_INTEGER = 2**31 - 1
 PASSAGE = 10_000  # Words. PostgreSQL indexes only so many in one row.
@@ -25,13 +25,13 @@ _SET = """
 _UNSET = "DELETE FROM hookstack_state WHERE owner = :owner AND name = :name"
 _SAVE = """
     INSERT INTO hookstack_artifacts
-    SELECT :owner, :name, coalesce(max(version) + 1, 0), :about, :data
+    SELECT :owner, :name, coalesce(max(version) + 1, 0), :label, :data
     FROM hookstack_artifacts WHERE owner = :owner AND name = :name RETURNING version"""
 _LOAD = """
-    SELECT version, about, data FROM hookstack_artifacts
+    SELECT version, label, data FROM hookstack_artifacts
     WHERE owner = :owner AND name = :name AND version BETWEEN :low AND :high
     ORDER BY version DESC LIMIT 1"""
-_LIST = "SELECT about FROM hookstack_artifacts WHERE owner IN (:person, :session) AND version = 0"
+_LIST = "SELECT label FROM hookstack_artifacts WHERE owner IN (:person, :session) AND version = 0"
 _INDEX = "INSERT INTO hookstack_passages VALUES (:person, :session, :position, :terms)"
 _SEARCH = """
     SELECT body, ids, score FROM (
@@ -57,7 +57,7 @@ class SQLServices:
                 create_session(sql)
                 state = updated(read(sql), effects)
                 for name, owner in owners.items():
-                    body = pack((name, state.get(name)))
+                    body = pack(Entry(name, state.get(name)))
                     sql(
                         _SET if name in state else _UNSET, owner=owner, name=digest(name), body=body
                     )
@@ -66,15 +66,15 @@ class SQLServices:
         return await self._database.run(key, write if effects else read)
 
     async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
-        data = artifact.data
-        about = pack((artifact.name, artifact.mime_type, artifact.metadata, isinstance(data, str)))
+        name, data = artifact.name, artifact.data
+        label = pack(Label(name, artifact.mime_type, artifact.metadata, isinstance(data, str)))
         raw = data.encode("utf-8", "surrogatepass") if isinstance(data, str) else data
 
         def save(sql: SQL) -> int:
-            place = _place(sql, artifact.name)
+            place = _place(sql, name)
             with sql.transaction(place["owner"]):
                 create_session(sql)
-                return int(sql(_SAVE, **place, about=about, data=raw).scalar_one())
+                return int(sql(_SAVE, **place, label=label, data=raw).scalar_one())
 
         return await self._database.run(key, save)
 
@@ -86,14 +86,14 @@ class SQLServices:
         def load(sql: SQL) -> Artifact | None:
             if not (row := sql(_LOAD, **_place(sql, name), low=low, high=high).first()):
                 return None
-            _, mime_type, metadata, is_text = unpack(row.about)
+            _, mime_type, metadata, is_text = unpack(Label, row.label)
             data = row.data.decode("utf-8", "surrogatepass") if is_text else row.data
             return Artifact(name, data, mime_type, metadata, row.version)
 
         return await self._database.run(key, load) if 0 <= high <= MAX_INTEGER else None
 
     async def list_artifacts(self, key: SessionKey) -> list[str]:
-        return sorted(name for name, *_ in await self._column(key, _LIST))
+        return sorted(label.name for label in await self._select(Label, key, _LIST))
 
     async def search_memory(self, key: SessionKey, query: str, limit: int) -> list[Memory]:
         def search(sql: SQL) -> list[Memory]:
@@ -101,13 +101,14 @@ class SQLServices:
                 return []
             statement = _SEARCH.format(sql.database.matches)
             rows = sql(statement, terms=terms, limit=min(limit, MAX_INTEGER)).all()
-            hits = ((unpack(row.body), SessionKey(*unpack(row.ids)), row.score) for row in rows)
+            hits = ((unpack(Message, r.body), unpack(SessionKey, r.ids), r.score) for r in rows)
             return [Memory(it.text, it.role, ids.session_id, score) for it, ids, score in hits]
 
         return await self._database.run(key, search)
 
-    async def _column(self, key: SessionKey, statement: str) -> list[Any]:
-        return await self._database.run(key, lambda sql: [*map(unpack, sql(statement).scalars())])
+    async def _select(self, kind: type[T], key: SessionKey, statement: str) -> list[T]:
+        bodies = await self._database.run(key, lambda sql: sql(statement).scalars().all())
+        return [unpack(kind, body) for body in bodies]
 
 
 def create_session(sql: SQL) -> None:
@@ -117,7 +118,7 @@ def create_session(sql: SQL) -> None:
 
 def state_from(bodies: Iterable[bytes]) -> Mapping[str, Any]:
     """Frozen state from its rows."""
-    return FrozenDict(sorted(map(unpack, bodies)))
+    return FrozenDict(sorted(unpack(Entry, body) for body in bodies))
 
 
 def index(sql: SQL, messages: Iterable[tuple[int, Message]]) -> None:

@@ -18,7 +18,7 @@ from pipeline.messages import Message
 from pipeline.services import SessionKey
 from pipeline.stores.base import Pause, Step, Stored
 from pipeline.stores.sql.database import SQL, Database, lock_number
-from pipeline.stores.sql.records import digest, pack, unpack
+from pipeline.stores.sql.records import Status, digest, pack, unpack
 from pipeline.stores.sql.services import create_session, index, state_from
 
 CACHE_SIZE = 64 * 2**20  # Bytes of JSON, and OVERHEAD for each message.
@@ -95,14 +95,14 @@ def read(sql: SQL, histories: Histories) -> tuple[Stored, History, int]:
     if history.messages and (not new or new.pop(0)[1:3] != (last, history.revision)):
         return read(sql, histories)  # From the start, now that nothing is known.
     if bodies := [row.body for row in new]:
-        history = history.plus([*map(codec.loads, bodies)], bodies, new[-1].revision)
+        history = history.plus([unpack(Message, it) for it in bodies], bodies, new[-1].revision)
     histories.put(sql.key, history)
 
     agent, pause, revision = "", None, 0
     for row in found["session"]:
-        (agent, pause), revision = unpack(row.body), row.revision
+        (agent, pause), revision = unpack(Status, row.body), row.revision
     state = state_from(row.body for row in found["state"])
-    journal = tuple(unpack(row.body) for row in found["step"])
+    journal = tuple(unpack(Step, row.body) for row in found["step"])
     return Stored(history.messages, state, agent, journal, pause), history, revision
 
 
@@ -169,7 +169,7 @@ class SQLLease:
             claimed = sql(
                 _CLAIM + self._database.still_held,
                 revision=revision,
-                status=pack((agent, pause)),
+                status=pack(Status(agent, pause)),
                 paused_at=time.time() if pause else None,
                 seen=self._revision,
                 token=self._token,

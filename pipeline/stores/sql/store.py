@@ -17,6 +17,7 @@ from pipeline.stores.base import Lease, Stored
 from pipeline.stores.locks import SESSION_WAIT, SessionLocks, conflict
 from pipeline.stores.sql.database import SQL, Database
 from pipeline.stores.sql.postgres import Postgres
+from pipeline.stores.sql.records import Status
 from pipeline.stores.sql.services import SQLServices
 from pipeline.stores.sql.sessions import Histories, SQLLease, read
 from pipeline.stores.sql.sqlite import SQLite
@@ -70,11 +71,12 @@ class SQLStore(SQLServices):
         return await self._database.run(key, lambda sql: read(sql, self._histories)[0])
 
     async def sessions(self, app: str, user_id: str) -> list[str]:
-        return sorted(id for *_, id in await self._column(SessionKey(app, user_id, ""), _SESSIONS))
+        keys = await self._select(SessionKey, SessionKey(app, user_id, ""), _SESSIONS)
+        return sorted(key.session_id for key in keys)
 
     async def pending(self, app: str) -> list[Pending]:
-        statuses = await self._column(SessionKey(app, "", ""), _PAUSED)
-        return [pending for _, pause in statuses for pending in pause.waiting.values()]
+        statuses = await self._select(Status, SessionKey(app, "", ""), _PAUSED)
+        return [pending for _, pause in statuses if pause for pending in pause.waiting.values()]
 
     async def delete_session(self, key: SessionKey) -> None:
         def delete(sql: SQL) -> None:
