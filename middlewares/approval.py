@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from returns.result import Failure
 
-from middlewares._access import Predicate, check_function, folded, verdict
+from middlewares._access import folded
+from middlewares._functions import Predicate, check_function, name_of, verdict
 from pipeline import (
     Context,
     Crashed,
@@ -71,7 +72,7 @@ def _read_tools(tools: Iterable[str] | Predicate) -> tuple[Predicate, object]:
     """The tools as a predicate, and as an option to show."""
     if callable(tools):
         check_function(tools, 'Unless it is a list such as ["pay"], `tools`', "ctx", "call")
-        return tools, getattr(tools, "__name__", type(tools).__name__)
+        return tools, name_of(tools)
     listed = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [None]
     names = {folded(name) if isinstance(name, str) else "" for name in listed}
     if "" in names:
