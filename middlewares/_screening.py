@@ -30,7 +30,6 @@ from pipeline import (
 REFUSAL = "I can't help with that request."
 _OUTSIDE_AN_OUTPUT_CHECK = {
     "tool:rewriter": "arguments could change after they were checked",
-    "save_artifacts": "a reply would be saved before it was checked",
     "*:save_artifacts": "a reply would be saved before it was checked",
 }
 
@@ -49,7 +48,7 @@ def check_options(on: Side, message: str) -> None:
 
 
 def as_policy(
-    name: str, options: Mapping[str, Any], on: Side, screen: Screen, **inside: str
+    name: str, options: Mapping[str, Any], on: Side, screen: Screen, inside: dict[str, str]
 ) -> Layer[Any, Any]:
     """The finished layer. It streams unless there is output to check."""
     return describe(

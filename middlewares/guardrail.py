@@ -76,7 +76,7 @@ def guardrail(
                 return await screen_output(ctx, payload, next)
         return await screen(ctx, payload, next)
 
-    return _screening.as_policy("guardrail", {"terms": len(forbidden)}, on, layer)
+    return _screening.as_policy("guardrail", {"terms": len(forbidden)}, on, layer, {})
 
 
 # The start and end of the newest span, then the older spans: a list that grows without copying.

@@ -33,7 +33,7 @@ def hide_tools(rules: Rules) -> Layer[ModelRequest, ModelResponse]:
     """
     permits, options = read_rules("hide_tools", rules)
 
-    @describe("hide_tools", options, points=["model"], roles=["policy"])
+    @describe("hide_tools", options, points=["model"], roles=["policy", "tool_filter"])
     @streaming
     async def layer(
         ctx: Context, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]

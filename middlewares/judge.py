@@ -79,8 +79,8 @@ def judge(
         return None
 
     screen = _screening.screening(check, on)
-    inside = dict.fromkeys(["mask", "*:mask"], "its model would see the data that mask hides")
-    return _screening.as_policy("judge", {"model": name_of(ask)}, on, screen, **inside)
+    inside = {"*:mask": "its model would see the data that mask hides"}
+    return _screening.as_policy("judge", {"model": name_of(ask)}, on, screen, inside)
 
 
 def _question(said: Message) -> Message:

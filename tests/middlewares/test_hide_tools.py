@@ -1,6 +1,6 @@
 import pytest
 
-from middlewares import hide_tools
+from middlewares import authorize, hide_tools
 from pipeline import Agent, Crashed, Hooks, Message, ModelRequest, Runner, tool
 from pipeline.testing import Scripted, probe
 from tests.helpers import drain
@@ -34,10 +34,12 @@ def test_a_broken_predicate_stops_the_call(rule):
 
 
 @pytest.mark.scenario(18)
+@pytest.mark.filterwarnings("error::pipeline.HookWarning")
 async def test_provider_tools_are_withheld():
     allowed = [{"google_search": {}}, {"type": "web_search", "size": "low"}]
     others = [{"code_execution": {}}, {"type": "shell"}, {"google_search": {}, "url_context": {}}]
-    hooks = Hooks(model=[hide_tools({"google_search": ["user"], "web_search": ["user"]})])
+    rules = {"google_search": ["user"], "web_search": ["user"]}
+    hooks = Hooks(model=[hide_tools(rules)], tool=[authorize(rules)])
     model = Scripted("ok")
     await Runner(Agent("a", model=model, provider_tools=allowed + others, hooks=hooks)).run("hi")
     assert model.requests[0].provider_tools == allowed

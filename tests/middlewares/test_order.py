@@ -1,0 +1,121 @@
+"""The order check, with the real built-ins."""
+
+import warnings
+
+import pytest
+
+from middlewares import (
+    approval,
+    audit,
+    authorize,
+    cache,
+    check_args,
+    fallback,
+    guardrail,
+    hide_tools,
+    instruct,
+    judge,
+    mask,
+    redact,
+    save_artifacts,
+    trim,
+    validate,
+)
+from pipeline import Agent, Hooks, HookWarning, Runner, before, fail_open, guard, when
+from pipeline.testing import Scripted
+
+pytestmark = pytest.mark.filterwarnings("error::pipeline.HookWarning")
+
+MODEL = Scripted()
+JUDGE, [MASK] = judge(MODEL, "Be kind."), mask().model
+GUARDRAIL, OUTPUT_GUARDRAIL = guardrail(["hack"]), guardrail(["hack"], on="output")
+BY_ROLE, BY_ARGUMENTS = authorize({}), authorize(lambda ctx, call: True)
+REWRITE = check_args("pay", rewrite=lambda ctx, args: args)
+RESTRICT = check_args("pay", deny={"to": ["Eve"]})
+
+
+def wrong(point, outer, inner, *marks):
+    return pytest.param(point, outer, inner, marks=marks, id=f"{outer.name}-{inner.name}")
+
+
+def rewritten(policy, rewriter=REWRITE):
+    return wrong("tool", policy, rewriter, pytest.mark.scenario(17))
+
+
+each_wrong_order = pytest.mark.parametrize(
+    ("point", "outer", "inner"),
+    [
+        wrong("tool", cache(["search"]), BY_ROLE),
+        wrong("tool", cache(["search"]), RESTRICT),
+        wrong("model", cache(), GUARDRAIL),
+        wrong("model", cache(), JUDGE),
+        wrong("model", cache(), hide_tools({})),
+        wrong("model", cache(), instruct(lambda state: "Be brief.")),
+        wrong("model", JUDGE, MASK),
+        wrong("model", fallback(MODEL), MASK),
+        wrong("model", validate(), trim(9)),
+        wrong("run", OUTPUT_GUARDRAIL, save_artifacts()),
+        rewritten(BY_ARGUMENTS),
+        rewritten(RESTRICT),
+        rewritten(RESTRICT, redact(on="input")),
+        rewritten(approval(["pay"])),
+        rewritten(audit(print)),
+        rewritten(OUTPUT_GUARDRAIL),
+        rewritten(guard(lambda ctx, call: None)),
+        rewritten(BY_ARGUMENTS, before(lambda ctx, call: call)),
+    ],
+)
+
+
+def across(outer, inner):
+    return Runner(Agent("a", model=MODEL, hooks=inner), hooks=outer)
+
+
+@each_wrong_order
+def test_a_dangerous_order_warns_once_with_the_fix(point, outer, inner):
+    with pytest.warns(HookWarning) as caught:
+        across(None, Hooks(**{point: [outer, inner]}))
+    [said] = [str(it.message) for it in caught]
+    assert said.startswith(f"On the `{point}` stack, {outer.name} is outside {inner.name}: ")
+    assert said.endswith(f"List {inner.name} before {outer.name}.")
+
+
+@each_wrong_order
+def test_the_check_spans_runner_and_agent_and_the_fix_ends_it(point, outer, inner):
+    outer, inner = Hooks(**{point: [outer]}), Hooks(**{point: [inner]})
+    with pytest.warns(HookWarning, match="is outside"):
+        across(outer, inner)
+    across(inner, outer)
+
+
+def test_it_reaches_agents_below_the_root():
+    child = Agent("child", model=MODEL, hooks=Hooks(model=[GUARDRAIL]))
+    with pytest.warns(HookWarning, match="cache is outside guardrail"):
+        Runner(Agent("root", model=MODEL, tools=[child]), hooks=Hooks(model=[cache()]))
+
+
+def test_it_sees_through_when_and_fail_open():
+    with pytest.warns(HookWarning, match="cache is outside guardrail"):
+        Hooks(model=[fail_open(cache()), when(lambda ctx, request: True, GUARDRAIL)])
+
+
+@pytest.mark.parametrize("point", ["run", "agent"])
+def test_a_judge_on_an_outer_stack_is_outside_mask(point):
+    with pytest.warns(HookWarning, match="judge is outside mask"):
+        across(mask(), Hooks(**{point: [JUDGE]}))
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"tool": [BY_ROLE, REWRITE]},
+        {"tool": [GUARDRAIL, REWRITE]},
+        {"model": [OUTPUT_GUARDRAIL, redact(on="both")]},
+        {"run": [GUARDRAIL], "model": [cache()], "tool": [BY_ROLE]},
+        {"run": [save_artifacts()], "model": [OUTPUT_GUARDRAIL]},
+    ],
+)
+def test_a_safe_order_is_silent(layers):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        across(None, Hooks(**layers))
+    assert caught == []
