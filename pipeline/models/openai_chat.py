@@ -67,7 +67,7 @@ class OpenAIChat(BuiltIn):
         from openai import AsyncStream
 
         settings = own_settings(request.settings, self._settings, "max_completion_tokens")
-        headers = settings.pop("extra_headers", None) or {}
+        headers = _extra(settings, "extra_headers")
         body = json.dumps(self._body(request, settings, streamed), ensure_ascii=False)
         # Not `chat.completions.create`, which walks every old message again to check its type.
         received: Any = await (await self._clients.get()).post(
@@ -105,7 +105,7 @@ class OpenAIChat(BuiltIn):
         if request.output_schema is not None:
             schema = {"name": "output", "schema": request.output_schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        extra = settings.pop("extra_body", None) or {}
+        extra = _extra(settings, "extra_body")
         return {**body, **settings, **extra, "model": self.name, "messages": chat}
 
     def _explain(self, error: Exception) -> HookError:
@@ -144,6 +144,12 @@ async def _connect(key: str | None, url: str | None) -> AsyncIterator["AsyncOpen
         api_key=key or "none", base_url=url, timeout=timeout, max_retries=0
     ) as it:
         yield it
+
+
+def _extra(settings: Json, name: str) -> Json:
+    if not isinstance(extra := settings.pop(name, None) or {}, dict):
+        raise ModelError(f"The setting `{name}` must be a dict.")
+    return extra
 
 
 def _key_from_environment() -> str:

@@ -33,6 +33,11 @@ async def test_a_request_on_the_wire():
     }
 
 
+async def test_a_bad_setting_is_named():
+    failure, _, sent = await ask(OpenAI, OK, request=evolve(REQUEST, settings={"extra_body": "a"}))
+    assert "extra_body" in failure.message and not failure.retryable and not sent
+
+
 async def test_a_local_server_needs_no_key():
     assert (await ask(OpenAI, OK, api_key=None))[0].text == "ok"
 
