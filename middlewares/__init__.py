@@ -5,6 +5,7 @@ from middlewares.audit import audit
 from middlewares.authorize import authorize
 from middlewares.budget import budget
 from middlewares.cache import cache
+from middlewares.cassette import cassette
 from middlewares.check_args import check_args
 from middlewares.circuit_breaker import circuit_breaker
 from middlewares.fallback import fallback
@@ -34,6 +35,7 @@ __all__ = [
     "authorize",
     "budget",
     "cache",
+    "cassette",
     "check_args",
     "circuit_breaker",
     "fallback",
