@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from attrs import evolve
 
 from middlewares._pii.finder import KINDS, Detector, Finder, Patterns, Span, finder, merged
+from middlewares._pii.memo import Memo
 from middlewares._pii.placeholders import (
     mentions,
     name_of,
@@ -16,7 +17,7 @@ from middlewares._pii.placeholders import (
     restorer,
     typed_placeholders,
 )
-from middlewares._pii.rewriting import edit_failure, edit_message, per_message, replaced
+from middlewares._pii.rewriting import edit_failure, edit_message, replaced
 from pipeline import (
     Append,
     Context,
@@ -36,8 +37,8 @@ _LOG = "private:mask"
 
 
 class _Masked(NamedTuple):
-    message: Message
-    placeholders: Mapping[str, str]  # by value, for the values in this message
+    messages: tuple[Message, ...]
+    placeholders: Mapping[str, str]  # by value, for the values in these messages
 
 
 def mask(
@@ -55,7 +56,7 @@ def mask(
         detectors: Functions from a text to its spans, as `find_pii` takes.
     """
     find = finder(kinds, patterns, detectors)
-    kept = per_message()
+    memo = Memo()
     as_message = lru_cache(maxsize=16)(Message.user)  # So that instructions too are masked once.
 
     @streaming
@@ -63,24 +64,41 @@ def mask(
     async def layer(
         ctx: Context, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:
-        messages = (as_message(request.instructions), *request.messages)
-        places = [kept(message) for message in messages]
-        masked: list[Any] = [place.get("masked") for place in places]
         known = numbered(ctx.state.get(_LOG, ())).items()
-        # Sessions can share a seeded message, and each numbers its values in its own way.
-        new = [at for at, it in enumerate(masked) if not (it and it.placeholders.items() <= known)]
-        if new:
-            ctx, fresh = await _masked(ctx, [messages[at] for at in new], find)
-            for at, result in zip(new, fresh, strict=True):
-                masked[at] = places[at]["masked"] = result
 
-        instructions, *history = (it.message for it in masked)
-        request = evolve(request, instructions=instructions.text, messages=history)
+        def holds(work: _Masked | None) -> bool:
+            # Sessions can share a seeded message, and each numbers its values in its own way.
+            return work is not None and work.placeholders.items() <= known
+
+        done = earlier if holds(earlier := memo.recall(request.messages)) else _Masked((), {})
+        messages = (as_message(request.instructions), *request.messages[len(done.messages) :])
+        places = [memo.of(message) for message in messages]
+        masked: list[Any] = [place.get("masked") for place in places]
+        if new := [at for at, work in enumerate(masked) if not holds(work)]:
+            ctx, fresh = await _masked(ctx, [messages[at] for at in new], find)
+            for at, work in zip(new, fresh, strict=True):
+                masked[at] = places[at]["masked"] = work
+
+        instructions, history = masked[0], _joined([done, *masked[1:]])
+        memo.keep(request.messages, history)
         # Only what this request holds can come back, so guessing a placeholder gains nothing.
-        values = {name: value for it in masked for value, name in it.placeholders.items()}
+        used = {**instructions.placeholders, **history.placeholders}
+        values = dict(zip(used.values(), used, strict=True))
+        request = evolve(
+            request, instructions=instructions.messages[0].text, messages=history.messages
+        )
         return await (_unmasking(ctx, request, next, values) if values else next(ctx, request))
 
     return Hooks(model=[layer])
+
+
+def _joined(pieces: Sequence[_Masked]) -> _Masked:
+    messages: list[Message] = []
+    placeholders: dict[str, str] = {}
+    for piece in pieces:
+        messages += piece.messages
+        placeholders |= piece.placeholders
+    return _Masked(tuple(messages), placeholders)
 
 
 async def _masked(
@@ -124,7 +142,7 @@ async def _masked(
         def edit(text: str, field: str) -> str:
             return replaced(text, spans(text, field), placeholder)
 
-        return _Masked(edit_message(message, edit), used)
+        return _Masked((edit_message(message, edit),), used)
 
     return ctx, [masked(message) for message in messages]
 

@@ -5,10 +5,12 @@ from functools import cache
 from typing import Any, Literal, get_args
 
 from attrs import evolve
+from returns.result import Failure, Success
 
 from middlewares._pii.finder import KINDS, Detector, Patterns, finder
 from middlewares._pii.holdback import HoldBack, label
-from middlewares._pii.rewriting import edit_failure, edit_message, edit_part, per_message, replaced
+from middlewares._pii.memo import Memo
+from middlewares._pii.rewriting import edit_failure, edit_message, edit_part, replaced
 from pipeline import (
     AgentCall,
     Context,
@@ -56,15 +58,20 @@ def redact(
         raise ValueError(f"on must be one of {get_args(Side)}, not {on!r}.")
     if hold is not None and (type(hold) is not int or hold < 1):
         raise ValueError(f"hold must be a number of characters, 1 or more, not {hold!r}.")
-    kept = per_message()
+    memo = Memo()
 
     def edit(text: str, field: str) -> str:
         return replaced(text, find(text, field), label)
 
     def once(message: Message) -> Message:
-        if "redacted" not in (work := kept(message)):
+        if "redacted" not in (work := memo.of(message)):
             work["redacted"] = edit_message(message, cache(edit))
         redacted: Message = work["redacted"]
+        return redacted
+
+    def all_of(history: tuple[Message, ...]) -> tuple[Message, ...]:
+        done = memo.recall(history) or ()
+        memo.keep(history, redacted := (*done, *map(once, history[len(done) :])))
         return redacted
 
     def cleaned(value: Any) -> Any:
@@ -72,15 +79,16 @@ def redact(
             case Message():
                 return edit_message(value, edit)
             case AgentCall() | ModelResponse():
-                return evolve(value, message=edit_message(value.message, edit, calls=False))
+                message = edit_message(value.message, edit, calls=False)
+                return value if message is value.message else evolve(value, message=message)
             case Reply():
                 message = edit_message(value.message, edit, calls=False)
                 return evolve(value, text=message.text, message=message)
             case ModelRequest():
                 instructions = edit(value.instructions, "")
-                return evolve(value, messages=map(once, value.messages), instructions=instructions)
+                return evolve(value, messages=all_of(value.messages), instructions=instructions)
             case Handoff():
-                return evolve(value, messages=map(once, value.messages))
+                return evolve(value, messages=all_of(value.messages))
         return edit_part(value, cache(edit))
 
     def filtered(ctx: Context) -> Context:
@@ -95,10 +103,14 @@ def redact(
             return await next(ctx, payload)
         streams = ctx.streaming and isinstance(payload, ModelRequest)
         result = await next(filtered(ctx) if streams else ctx.muted(), payload)
-        return result.map(cleaned).alt(lambda failure: edit_failure(failure, edit))
+        if isinstance(result, Failure):
+            return Failure(edit_failure(result.failure(), edit))
+        redacted = cleaned(value := result.unwrap())
+        return result if redacted is value else Success(redacted)
 
     options = find.options | ({} if on == "auto" else {"on": on})
     roles = ["rewriter"] if on in ("input", "both") else []
+    roles += [] if on == "input" else ["reply_buffer"]
     described = describe("redact", options, roles=roles)(layer)
     must_buffer = (find.patterns or find.detectors) and hold is None and on != "input"
     return described if must_buffer else streaming(described)

@@ -66,6 +66,8 @@ class Finder:
         lead = field and _CAMEL_HUMP.sub(" ", field[-BEHIND:]) + ": "
         folded, shift = fold(lead + text), len(lead)
         wanted = [found for found in candidates(folded.text, 0) if found[2] in self.kinds]
+        if not (wanted or self.patterns or self.detectors):
+            return []
         built_in = [
             Span(max(0, span.start - shift), span.end - shift, span.kind)
             for span in _as_typed(folded, wanted)

@@ -16,7 +16,6 @@ from pipeline import (
     ToolCall,
     ToolError,
     ToolResult,
-    incremental,
 )
 
 Edit: TypeAlias = Callable[[str, str], str]
@@ -36,10 +35,8 @@ def replaced(text: str, spans: Iterable[Span], stand_in: Callable[[str, str], st
 def edit_message(message: Message, edit: Edit, *, calls: bool = True) -> Message:
     """Edit text, thoughts, tool results and, unless told not to, the arguments of calls."""
     message = message.map_text(lambda text: edit(text, ""))
-    parts = tuple(
-        part if isinstance(part, ToolCall) and not calls else edit_part(part, edit)
-        for part in message.parts
-    )
+    kept = str if calls else (str, ToolCall)
+    parts = tuple([it if isinstance(it, kept) else edit_part(it, edit) for it in message.parts])
     return message if parts == message.parts else evolve(message, parts=parts)
 
 
@@ -61,15 +58,6 @@ def edit_failure(failure: HookError, edit: Edit) -> HookError:
         return failure
     message = edit(failure.message, "")
     return failure if message == failure.message else evolve(failure, message=message)
-
-
-def per_message() -> Callable[[Message], dict[str, Any]]:
-    """A function that gives each message a place to keep work in, for as long as it lives.
-
-    A fold over the whole history would start again whenever an outer layer trimmed it.
-    """
-    place = incremental(lambda _, __: {}, dict[str, Any]())
-    return lambda message: place((message,))
 
 
 def _edit_data(value: Any, edit: Edit, parent: str = "", field: str = "") -> Any:

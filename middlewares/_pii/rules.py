@@ -47,7 +47,8 @@ _IBAN_COUNTRIES = """
 
 def candidates(text: str, start: int) -> list[Candidate]:
     """Everything that the rules look at from `start` on. The text before it is only context."""
-    return [found for rule in _RULES for found in rule(text, start)]
+    rules = _RULES if _OPENING.search(text, start) else _WORD_RULES
+    return [found for rule in rules for found in rule(text, start)]
 
 
 def undecided_from(text: str, found: Sequence[Candidate]) -> int:
@@ -126,14 +127,6 @@ def _iban_length(text: str, start: int, end: int) -> int:
     return stop if stop and cue_before(text, start).kind == "iban" else 0
 
 
-_RULES = (
-    _emails,
-    _ipv4,
-    _ipv6,
-    _ibans,
-    numbers,
-    tokens,
-    private_keys,
-    named_secrets,
-    url_passwords,
-)
+_WORD_RULES = (tokens, private_keys, named_secrets)
+_RULES = (_emails, _ipv4, _ipv6, _ibans, numbers, *_WORD_RULES, url_passwords)
+_OPENING = re.compile(r"[0-9@:+(]")  # All but the word rules need one, and most replies have none.

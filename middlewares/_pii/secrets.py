@@ -27,11 +27,12 @@ _TOKEN_SHAPE = re.compile(
 _NAMES = BytesAhoCorasick(
     b"passw pwd secret token api auth access account private bearer basic".split()
 )
+_VALUE = r"""[^\s"'`,;&<>()\[\]{}]"""
 _NAMED = re.compile(
     r"(passw(?:or)?d|pwd(?![:=] ?/)|(?:api|auth|access|secret)[_ -]?key|(?:account|private)_?key"
     r"|(?<!page)(?<!next)(?<!page[_ -])(?<!next[_ -])token|secret|bearer"  # A cursor is no secret.
     r"""|(?<=authorization: )basic)(["']? ?(?:is\b:?|[:=]))? {0,2}["'`]?"""
-    r"""(?=((?:[^\s"'`,;&<>()\[\]{}]|&(?!\w{1,24}=)){0,512}+))"""
+    rf"(?=({_VALUE}{{0,512}}+(?:&(?!\w{{1,24}}=){_VALUE}{{0,64}}+){{0,4}}))"  # up to "&next="
     r"|api|auth|access"  # "key" may be the next word
 )
 _QUOTED = re.compile(r"""(?<=")[^"\n\\]{0,128}|(?<=')[^'\n\\]{0,128}""")

@@ -1,9 +1,11 @@
-"""Speed of the personal data detector, in CPU time: python -m tests.benchmarks.pii"""
+"""The personal data detector's speed, in CPU time, and reach: python -m tests.benchmarks.pii"""
 
 import base64
 import random
 import time
 from pydoc_data.topics import topics
+
+import phonenumbers
 
 from middlewares import find_pii
 from middlewares._pii.finder import KINDS, finder
@@ -43,6 +45,18 @@ def stream(text):
         held.feed(text[at : at + 4])
 
 
+def phones_found(style, sentence):
+    """The share of libphonenumber's example numbers, two for each region, that is found whole."""
+    regions = sorted(phonenumbers.SUPPORTED_REGIONS)
+    examples = [phonenumbers.example_number_for_type(it, kind) for it in regions for kind in (0, 1)]
+    numbers = [phonenumbers.format_number(it, style) for it in examples if it]
+    found = 0
+    for number in numbers:
+        text = sentence.format(number)
+        found += any(text[span.start : span.end] == number for span in find_pii(text))
+    return f"{found}/{len(numbers)}"
+
+
 def main():
     print(f"{'input':22}{'MB/s':>8}{'time for 4x the text':>24}")
     for name, unit in INPUTS.items():
@@ -50,6 +64,10 @@ def main():
         print(f"{name:22}{0.4 / large:8.1f}{large / small:23.1f}x")
     per_chunk = seconds(stream, PROSE[:40_000]) / 10_000
     print(f"streamed prose: {per_chunk * 1e6:.0f} µs for a chunk of 4 characters")
+    for style in ("INTERNATIONAL", "NATIONAL"):
+        for sentence in ("Call me on {} tomorrow.", "Thanks, Ann, {}. See you."):
+            found = phones_found(getattr(phonenumbers.PhoneNumberFormat, style), sentence)
+            print(f"{style.lower()} phones in {sentence!r}: {found}")
 
 
 if __name__ == "__main__":

@@ -228,3 +228,12 @@ def test_a_clean_request_writes_nothing():
 def test_bad_options_are_refused_at_once():
     with pytest.raises(ValueError, match="Unknown kinds"):
         mask(kinds=["names"])
+
+
+def test_a_history_that_was_edited_trimmed_or_branched_is_masked_as_it_stands():
+    layer, ctx = mask().model, context()
+    a, b, c = (Message.user(f"{name}@b.io") for name in "abc")
+    for history, numbers in [([a, b], "12"), ([a, c], "13"), ([a], "1"), ([c, b], "32"), ([], "")]:
+        seen = probe(layer, ModelRequest(history), "[EMAIL_2]", ctx=ctx)
+        assert [it.text for it in seen.reached[0].messages] == [f"[EMAIL_{n}]" for n in numbers]
+        assert seen.result.unwrap().text == ("b@b.io" if b in history else "[EMAIL_2]")

@@ -242,3 +242,15 @@ def test_bad_options_are_refused_at_once(options):
 def test_its_repr_shows_no_pattern():
     assert repr(redact()) == "redact"
     assert repr(redact(patterns={"codename": "bluebird"})) == "redact(patterns=['codename'])"
+
+
+def test_a_history_that_was_edited_or_trimmed_is_redacted_as_it_stands():
+    layer = redact(on="input")
+    a, b, c = (Message.user(f"{name} x@b.io") for name in "abc")
+    for history in [[a, b], [a, c, b], [a], [c, b], []]:
+        sent = probe(layer, ModelRequest(history)).reached[0].messages
+        assert [it.text for it in sent] == [f"{it.text[0]} [EMAIL REDACTED]" for it in history]
+
+
+def test_it_declares_that_it_holds_replies_back():
+    assert "reply_buffer" in redact().roles - redact(on="input").roles
