@@ -24,6 +24,7 @@ VARIANTS = {
     "authorize": [{"rules": {}}, {"rules": lambda ctx, call: True}],
     "budget": [{"calls": 1}, {"calls": 1, "per": "user"}],
     "cache": [{}, {"tools": ["t"]}],
+    "cassette": [{"path": "unused.json"}],
     "check_args": [{"tool": "t", "deny": {"x": [1]}}, {"tool": "t", "rewrite": lambda c, a: a}],
     "guardrail": [{"terms": ["x"], "on": on} for on in ("input", "output")],
     "hide_tools": [{"rules": {}}],
@@ -92,9 +93,8 @@ async def test_the_recommended_order_has_every_layer_gives_no_warning_and_works(
     example = {}
     exec(PAGE.partition("```python\n")[2].partition("```")[0], example)
     hooks = example["hooks"]
-    assert {layer.name for point in POINTS for layer in getattr(hooks, point)} == FACTORIES - {
-        "cassette"
-    }
+    used = {layer.name for point in POINTS for layer in getattr(hooks, point)}
+    assert FACTORIES - used == {"cassette"}
 
     async def search(query: str, limit: int):
         return query

@@ -17,6 +17,8 @@ from pipeline import (
     Thought,
     ToolCall,
     Usage,
+    guard,
+    models,
 )
 from pipeline.testing import Scripted, probe
 from tests.helpers import REQUEST, drain, runner_for
@@ -140,6 +142,14 @@ async def test_attributes_follow_the_conventions_and_contents_are_opt_in(sdk, co
     exported = "".join(span.to_json() for span in sdk.spans())
     words = ["question", "briefing", "argument", "answer"]
     assert [word in exported for word in words] == [contents] * 4
+
+
+@pytest.mark.parametrize(("kind", "provider"), [("Gemini", "gcp.gen_ai"), ("OpenAIChat", "openai")])
+async def test_the_provider_follows_the_agents_model(sdk, kind, provider):
+    pytest.importorskip("openai")
+    model = getattr(models, kind)("m", api_key="dummy", base_url="http://127.0.0.1:1")
+    await runner_for(model, model=[sdk.layer(), guard(lambda ctx, _: Blocked("no"))]).run("hi")
+    assert sdk.spans()[0].attributes["gen_ai.provider.name"] == provider
 
 
 def test_contents_are_in_the_conventions_form_without_media_bytes(sdk):
