@@ -91,10 +91,11 @@ class ModelResponse:
 
 @frozen
 class AgentCall:
-    """An agent, and the user message that it is to act on."""
+    """An agent, and the user message that it is to act on. `source` handed over to it, if set."""
 
     agent: Named
     message: Message
+    source: str = field(default="", kw_only=True)
 
 
 @frozen

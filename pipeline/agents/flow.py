@@ -35,7 +35,7 @@ async def follow(
     """Run an agent, then each one that it hands off to. A `leading` one keeps the session."""
     turn = turn_of(parent)
     journal = turn.journal
-    hop = 0
+    hop, source = 0, ""
     while True:
         here = (*path, hop)
         if leading:
@@ -44,7 +44,8 @@ async def follow(
             ctx = Context(turn, turn.state, name, here, parent._channel)
             turn.frames[here] = frame
             agent = turn.plan.agents[name]
-            result = await turn.plan.invoke[name](ctx, AgentCall(agent, frame.message))
+            call = AgentCall(agent, frame.message, source=source)
+            result = await turn.plan.invoke[name](ctx, call)
             if type(result) is not Success:
                 return turn.failed(result, ctx)  # type: ignore[no-any-return]
             reply, transfer = result.unwrap(), turn.transfers.get(here)
@@ -64,7 +65,8 @@ async def follow(
         if transfer is None:
             return result
         await keep(parent, (*here, REPLY), reply.message)
-        name, frame, hop = transfer.target, _handed(turn, frame, here, transfer), hop + 1
+        source, name = name, transfer.target
+        frame, hop = _handed(turn, frame, here, transfer), hop + 1
 
 
 def _handed(turn: Turn, frame: Frame, source: Path, transfer: Transfer) -> Frame:
