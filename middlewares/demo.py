@@ -58,7 +58,7 @@ def _model(choice: str) -> Model | None:
         case "scripted", "":
             return None
         case "local", _:
-            return models.Local(name) if name else models.Local()
+            return _loaded(models.Local(name) if name else models.Local())
         case "gemini", _:
             return models.Gemini(name or "gemini-3.5-flash")
         case "openai", _ if name:
@@ -66,8 +66,14 @@ def _model(choice: str) -> Model | None:
         case bare, "" if bare.startswith("gemini-"):
             return models.Gemini(bare)
         case bare, "" if "/" in bare:
-            return models.Local(kind)
+            return _loaded(models.Local(kind))
     raise ValueError(f"There is no model {choice!r}. Use {_MODELS}.")
+
+
+def _loaded(model: "models.Local") -> Model:
+    print(f"Loading {model.name}. It is downloaded on first use.", file=sys.stderr)
+    model.load()  # On this thread, so that Ctrl-C stops a download.
+    return model
 
 
 def _scripted_turns() -> Iterator[tuple[str, str]]:

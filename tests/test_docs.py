@@ -15,7 +15,8 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
 ]
-EXTRAS = {"google", "langchain", "langchain_core", "openai", "opentelemetry", "fastapi", "redis"}
+EXTRAS = {"fastapi", "google", "langchain", "langchain_core", "openai", "opentelemetry", "redis"}
+EXTRAS |= {"psycopg", "torch", "transformers"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
