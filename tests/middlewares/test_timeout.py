@@ -62,7 +62,6 @@ async def test_the_tool_is_cancelled_through_a_plain_def_layer_and_the_run_goes_
     assert asyncio.current_task().cancelling() == 0
 
 
-@pytest.mark.xfail(reason="the bridge lets no overdue timer fire before it calls `next`")
 def test_no_tool_starts_after_a_plain_def_layer_has_blocked_past_the_deadline():
     def slow(ctx, call, next):
         time.sleep(SOON * 2)
