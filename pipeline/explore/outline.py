@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 from pipeline.agents.agent import Agent, BaseAgent, Loop, Workflow
 from pipeline.agents.runner import Runner
 from pipeline.explore.markup import clip
-from pipeline.hooks import Hooks, leaves, misordered, stacks_of
+from pipeline.hooks import Hooks, leaves, misordered, order_problems, stacks_of
 from pipeline.layer import POINTS, Layer, Point, name_of
 from pipeline.stack import Stack
 
 Wiring: TypeAlias = Stack[Any, Any] | Hooks | BaseAgent | Runner
 
+_TURN: dict[Point, str] = {"run": "the turn"}
 _MAX_WORDS = 240  # Characters kept of a fact, or of a layer's options.
 
 
@@ -51,39 +52,42 @@ def outline(value: Wiring) -> Outline:
     match value:
         case Stack():
             onion = Onion("", [_ring(it, it.points, "") for it in value], "next")
-            return Outline("Stack", "", {}, [onion], misordered(value), [])
+            fits = [point for point in POINTS if all(point in it.points for it in value)]
+            warnings = misordered(value, fits[0] if len(fits) == 1 else None)
+            return Outline("Stack", "", {}, [onion], warnings, [])
         case Hooks():
-            return Outline("Hooks", "", {}, *_stacks(value, dict.fromkeys(POINTS, "next")), [])
+            onions = _onions(value, dict.fromkeys(POINTS, "next"))
+            return Outline("Hooks", "", {}, onions, order_problems(value), [])
         case Runner():
             return _runner(value)
-    return _alone(value, True)
+    return _alone(value, is_root=True)
 
 
 def _alone(agent: BaseAgent, is_root: bool) -> Outline:
-    handlers: dict[Point, str] = {"run": "the turn"} if is_root else {}
-    onions, warnings = _stacks(agent.hooks, handlers | _handlers(agent))
+    onions = _onions(agent.hooks, (_TURN if is_root else {}) | _handlers(agent))
+    warnings = order_problems(agent.hooks) + _idle(agent, is_root)
     inner = [_alone(it, False) for it in agent.agents] if isinstance(agent, Workflow) else []
-    return _agent(agent, is_root, onions, warnings)._replace(inner=inner)
+    return Outline(type(agent).__name__, agent.name, _facts(agent), onions, warnings, inner)
 
 
 def _runner(runner: Runner) -> Outline:
     plan, outer = runner._plan, runner._hooks
+    own, inner = order_problems(outer), []
+    for name, agent in plan.agents.items():
+        onions = _onions(plan.hooks[name], _handlers(agent), outer)
+        warnings = [it for it in order_problems(plan.hooks[name]) if it not in own]
+        warnings += _idle(agent, name == plan.root)
+        inner.append(Outline(type(agent).__name__, name, _facts(agent), onions, warnings, []))
     facts = {"app": runner._app, "store": type(runner._store).__name__}
-    agents = [
-        _agent(agent, name == plan.root, *_stacks(plan.hooks[name], _handlers(agent), outer))
-        for name, agent in plan.agents.items()
-    ]
-    stacks = _stacks(plan.hooks[plan.root], {"run": "the turn"}, outer)
-    return Outline("Runner", "", facts, *stacks, agents)
+    return Outline("Runner", "", facts, _onions(plan.hooks[plan.root], _TURN, outer), own, inner)
 
 
-def _agent(agent: BaseAgent, is_root: bool, onions: list[Onion], warnings: list[str]) -> Outline:
-    idle = [
+def _idle(agent: BaseAgent, is_root: bool) -> list[str]:
+    return [
         f"The `{point}` layers of {agent.name} never run here. Move them to the runner."
         for point, stack in stacks_of(agent.hooks).items()
         if stack and point not in _handlers(agent) and not (is_root and point == "run")
     ]
-    return Outline(type(agent).__name__, agent.name, _facts(agent), onions, warnings + idle, [])
 
 
 def _handlers(agent: BaseAgent) -> dict[Point, str]:
@@ -118,20 +122,21 @@ def _names(things: Iterable[object]) -> str:
     return ", ".join(it if isinstance(it, str) else name_of(it) for it in things)
 
 
-def _stacks(
+def _onions(
     hooks: Hooks, handlers: Mapping[Point, str], runner: Hooks | None = None
-) -> tuple[list[Onion], list[str]]:
-    """The stacks that have a handler and any layers, and what is wrong with their order."""
-    onions, warnings = [], []
-    for point, handler in handlers.items():
-        stack = getattr(hooks, point)
-        owners = ["agent" if runner else ""] * len(stack)
-        if runner:
-            owners = ["runner"] * len(getattr(runner, point)) + owners
-        if rings := [_ring(it, [point], owner) for it, owner in zip(stack, owners, strict=False)]:
-            onions.append(Onion(point, rings, handler))
-        warnings += [f"On the `{point}` stack, {problem}" for problem in misordered(stack)]
-    return onions, warnings
+) -> list[Onion]:
+    """The stacks that have a handler and any layers. Those of `runner` come first in each."""
+
+    def owner(point: Point, place: int) -> str:
+        return (
+            "" if runner is None else "runner" if place < len(getattr(runner, point)) else "agent"
+        )
+
+    return [
+        Onion(point, [_ring(it, [point], owner(point, at)) for at, it in enumerate(stack)], handler)
+        for point, handler in handlers.items()
+        if (stack := getattr(hooks, point))
+    ]
 
 
 def _ring(layer: Layer[Any, Any], points: Iterable[Point], owner: str) -> Ring:

@@ -33,6 +33,7 @@ _COLOURS: dict[Verdict, str] = {
     "cancelled": "amber",
 }
 _MAX_QUIET = 4  # More layers than this in a row that did nothing are folded into one line.
+_SLOW = 0.01  # Seconds. A layer that takes longer by itself is never folded.
 _MAX_CHANGES = 6  # Shown at once for a layer: the last, which are of the newest messages.
 _MAX_OPEN = 30  # A trace with more lines than this starts with its details closed.
 _INDENT, _GUTTER = 14, 20  # Pixels. The gutter holds the marker of a line that opens.
@@ -56,7 +57,7 @@ def _runs(entry: Node) -> Iterator[tuple[bool, list[Node]]]:
 
 
 def _is_quiet(node: Node) -> bool:
-    slow = node.own_seconds > 0.01
+    slow = node.own_seconds > _SLOW
     return node.is_layer and node.outcome == "passed" and not node.effects and not slow
 
 
@@ -219,7 +220,10 @@ def _details(
         div(
             "display:flex",
             div(f"width:44px;{FAINT}", label),
-            div(f"flex:1;{WRAP}", _diff(note) if isinstance(note, Change) else note),
+            div(
+                f"flex:1;max-height:120px;overflow:auto;{WRAP}",
+                _diff(note) if isinstance(note, Change) else note,
+            ),
         )
         for label, note in notes
     ]

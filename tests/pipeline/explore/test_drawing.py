@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from html.parser import HTMLParser
+from math import inf
 
 import pytest
 from attrs import evolve
@@ -30,7 +31,7 @@ from pipeline import (
     streaming,
     when,
 )
-from pipeline.explore import to_html
+from pipeline.explore import to_html, waterfall
 from pipeline.testing import Scripted
 from tests.helpers import passing
 
@@ -89,6 +90,8 @@ def test_a_stack_nests_its_layers_with_their_options():
 
 def test_only_a_stack_with_a_stream_is_said_to_buffer():
     assert "buffers" not in str(Hooks(tool=[passing], handoff=[passing], model=[redact()]))
+    assert "buffers" in str(Hooks(run=[redact()]))
+    assert "buffers" not in str(Hooks(run=[redact(on="input")]))
     assert "buffers" in str(Hooks(agent=[when(lambda ctx, it: True, passing)]))
 
 
@@ -129,6 +132,14 @@ def test_order_warnings_are_shown_even_among_many_agents():
         assert form.count(str(warned[0].message)) == 1
     assert "Folded." not in Page(runner).shown
     assert "cache is outside guardrail" in Page(Stack(cache(), guardrail(["hack"]))).shown
+
+
+def test_a_warning_about_two_stacks_is_shown():
+    outer = describe("outer", inside={"*:inner": "it must not be"})(passing)
+    root = agent(handoffs=[agent("b", hooks=Hooks(tool=[named("inner")]))])
+    with pytest.warns(HookWarning) as warned:
+        runner = Runner(root, hooks=Hooks(run=[outer]))
+    assert str(runner).count(str(warned[0].message)) == 1
 
 
 def test_layers_that_can_never_run_are_pointed_out():
@@ -197,7 +208,9 @@ async def test_all_text_stays_text():
         assert "\nuser: forged" not in str(value)
 
 
-async def test_fifty_layers_and_two_hundred_messages_stay_short_and_lose_nothing():
+async def test_fifty_layers_and_two_hundred_messages_stay_short_and_lose_nothing(monkeypatch):
+    monkeypatch.setattr(waterfall, "_SLOW", inf)  # Or a busy machine would unfold a layer.
+
     def shout(ctx, request, next):
         edited = [it.map_text(str.upper) for it in request.messages]
         return next(ctx, evolve(request, messages=edited))

@@ -206,7 +206,7 @@ async def test_a_deep_trace_can_be_saved_and_pickled(tmp_path):
     nodes = json.loads((tmp_path / "trace.JSON").read_text())["nodes"]
     assert [node["parent"] for node in nodes] == [None, *range(202)]
     trace.save(tmp_path / "trace.html")
-    assert "100 layers" in (tmp_path / "trace.html").read_text()
+    assert trace._repr_html_() in (tmp_path / "trace.html").read_text(encoding="utf-8")
 
 
 async def test_mistakes_are_explained(tmp_path):
