@@ -26,6 +26,7 @@ BUILT_INS = {
     ],
     "budget": lambda: [m.budget(calls=1), m.budget(calls=9, tokens=100, per="app")],
     "cache": lambda: [m.cache(), m.cache(["search"])],
+    "cassette": lambda: [m.cassette("calls.json")],
     "check_args": lambda: [
         m.check_args("search", deny={"query": ["hack"]}),
         m.check_args("search", rewrite=lambda ctx, args: {**args, "safe": True}),
@@ -55,7 +56,8 @@ def test_no_built_in_is_left_out():
 
 
 @pytest.mark.parametrize("name", BUILT_INS)
-def test_a_built_in_keeps_the_laws(name):
+def test_a_built_in_keeps_the_laws(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for layer in BUILT_INS[name]():
         points = () if isinstance(layer, Hooks) else Stack(layer).layers[0].points
         check_laws(layer, points=points, texts=TEXTS, examples=15)
