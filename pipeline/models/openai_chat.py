@@ -134,16 +134,19 @@ class OpenAIChat(BuiltIn):
 
 
 async def _connect(key: str | None, url: str | None) -> AsyncIterator["AsyncOpenAI"]:
-    from openai import AsyncOpenAI, Timeout
+    from openai import AsyncOpenAI, DefaultAsyncHttpxClient, Timeout
 
     if not (key := key or _key_from_environment()) and not url:
         raise ModelError("OpenAI needs a key. Pass `api_key`, or set OPENAI_API_KEY.")
-    timeout = Timeout(None, connect=_CONNECT_TIMEOUT)
-    # Retrying is a layer's job.
     async with AsyncOpenAI(
-        api_key=key or "none", base_url=url, timeout=timeout, max_retries=0
-    ) as it:
-        yield it
+        api_key=key or "none",
+        base_url=url,
+        timeout=Timeout(None, connect=_CONNECT_TIMEOUT),
+        max_retries=0,  # Retrying is a layer's job.
+        # The SDK's own, when collected, tries to close its connections on whichever loop runs.
+        http_client=DefaultAsyncHttpxClient(),
+    ) as client:
+        yield client
 
 
 def _extra(settings: Json, name: str) -> Json:

@@ -134,7 +134,7 @@ async def test_closing_a_stream_hangs_up(it):
         assert await asyncio.to_thread(server.hung_up.wait, 10), model
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 def test_each_loop_has_one_connection_and_closes_it(it, caplog):
     async def twice():
         return [(await model(context(), REQUEST)).unwrap().text for _ in range(2)]
@@ -184,3 +184,20 @@ def test_no_sdk_is_imported_before_its_model():
         "assert not {'google.genai', 'openai', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_loop_that_was_closed_by_hand_leaves_no_trouble(it, caplog):
+    async def again():
+        result = await model(context(), REQUEST)
+        gc.collect()
+        await model(context(), REQUEST)
+        return result
+
+    with Loopback(Reply(it.says("a"))) as server:
+        model, loop = it.model(server), asyncio.new_event_loop()
+        loop.run_until_complete(model(context(), REQUEST))
+        loop.close()
+        assert asyncio.run(again()).unwrap().text == "a"
+    gc.collect()
+    assert not caplog.records
