@@ -1,0 +1,29 @@
+"""Callbacks written for other frameworks, as `Hooks` that mix with each other and with layers."""
+
+from pipeline.callbacks.kader import kader_callbacks
+from pipeline.callbacks.kader_bases import (
+    BaseCallback,
+    CallbackContext,
+    CallbackEvent,
+    LLMCallback,
+    LoggingLLMCallback,
+    LoggingToolCallback,
+    ToolCallback,
+)
+from pipeline.callbacks.lifecycle import agent_hooks, run_hooks
+from pipeline.callbacks.lifecycle_bases import AgentHooks, RunHooks
+
+__all__ = [
+    "AgentHooks",
+    "BaseCallback",
+    "CallbackContext",
+    "CallbackEvent",
+    "LLMCallback",
+    "LoggingLLMCallback",
+    "LoggingToolCallback",
+    "RunHooks",
+    "ToolCallback",
+    "agent_hooks",
+    "kader_callbacks",
+    "run_hooks",
+]
