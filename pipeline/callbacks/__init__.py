@@ -1,5 +1,6 @@
 """Callbacks written for other frameworks, as `Hooks` that mix with each other and with layers."""
 
+from pipeline.callbacks.adk import adk_callbacks
 from pipeline.callbacks.kader import kader_callbacks
 from pipeline.callbacks.kader_bases import (
     BaseCallback,
@@ -23,6 +24,7 @@ __all__ = [
     "LoggingToolCallback",
     "RunHooks",
     "ToolCallback",
+    "adk_callbacks",
     "agent_hooks",
     "kader_callbacks",
     "run_hooks",

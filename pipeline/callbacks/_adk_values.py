@@ -1,0 +1,112 @@
+"""Mutable values in ADK's own types, and the way back to ours. Importing this imports ADK."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from attrs import evolve
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
+from returns.result import Success
+
+from pipeline.layer import Outcome
+from pipeline.messages import Message, Part, ToolResult
+from pipeline.models._adk_format import from_llm_response, to_llm_response
+from pipeline.models.gemini_format import from_request, to_config
+from pipeline.models.gemini_parts import KEY, from_content, to_content
+from pipeline.payloads import ModelRequest, ModelResponse
+from pipeline.services import Memory
+from pipeline.usage import NO_USAGE
+
+__all__ = ["LlmResponse", "to_llm_response"]
+
+
+def _shaped(part: Part) -> Part:
+    """ADK shows a tool's dict as it is, and any other value under "result"."""
+    if not isinstance(part, ToolResult):
+        return part
+    value = part.value if isinstance(part.value, dict) or part.is_error else {"result": part.value}
+    bare = {**part.provider.get(KEY, {}), "bare": True}
+    return evolve(part, value=value, provider={**part.provider, KEY: bare})
+
+
+def _as_in_adk(message: Message) -> Message:
+    return evolve(message, parts=map(_shaped, message.parts)) if message.role == "tool" else message
+
+
+def to_llm_request(request: ModelRequest, tools: Iterable[Any]) -> LlmRequest:
+    """A copy of the request."""
+    contents = [to_content(_as_in_adk(message)) for message in request.messages]
+    copy = LlmRequest(model=request.model, contents=contents, config=to_config(request))
+    copy.tools_dict = {tool.name: tool for tool in tools}
+    return copy
+
+
+def from_llm_request(
+    edited: LlmRequest, request: ModelRequest, handed: Sequence[types.Content]
+) -> ModelRequest:
+    """The request with the edits made to its copy, whose contents were `handed` out."""
+    sources = dict(zip(map(id, handed), request.messages, strict=True))
+    if any(id(it) not in sources for it in edited.contents):  # They may be copies of ours.
+        by_value = {to_content(_as_in_adk(it)).model_dump_json(): it for it in request.messages}
+        for it in edited.contents:
+            if id(it) not in sources and (source := by_value.get(it.model_dump_json())):
+                sources[id(it)] = source
+    messages = [_message(it, sources.get(id(it))) for it in edited.contents]
+    like = evolve(request, messages=())
+    made = from_request(edited.model or request.model, (), edited.config, like)
+    return evolve(made, messages=messages)
+
+
+def _message(content: types.Content, source: Message | None) -> Message:
+    """Our form of a content, in which what was not edited is the source's own."""
+    if source is None:
+        return from_content(content)
+    like = _as_in_adk(source)
+    if content == to_content(like):
+        return source
+    made = from_content(content, like)
+    originals = dict(zip(map(id, like.parts), source.parts, strict=True))
+    return evolve(made, parts=[originals.get(id(part), part) for part in made.parts])
+
+
+def outcome_of(given: LlmResponse, like: ModelResponse | None = None) -> Outcome[ModelResponse]:
+    """A callback's response in place of `like`. Its usage is what was really spent."""
+    base = like or ModelResponse(Message.model(), NO_USAGE)
+    result = from_llm_response(given, like)
+    if isinstance(result, Success):
+        made = result.unwrap()
+        return Success(evolve(base, message=made.message, finish_reason=made.finish_reason))
+    if given.error_code:
+        return result.alt(lambda it: evolve(it, message=given.error_message or it.message))
+    # From a model an empty answer is a fault, but a callback means it.
+    content = types.Content(role="model", parts=(given.content and given.content.parts) or [])
+    return Success(evolve(base, message=from_content(content, base.message)))
+
+
+def to_memories(found: Iterable[Memory]) -> Any:
+    """What `search_memory` gives."""
+    from google.adk.memory.base_memory_service import SearchMemoryResponse
+    from google.adk.memory.memory_entry import MemoryEntry
+
+    def entry(it: Memory) -> MemoryEntry:
+        content = types.Content(role=it.role, parts=[types.Part(text=it.text)])
+        return MemoryEntry(content=content, author=it.role)
+
+    return SearchMemoryResponse(memories=[entry(it) for it in found])
+
+
+def to_credential(auth_config: Any, secret: str) -> Any:
+    """The secret, where the config's scheme expects it."""
+    from google.adk.auth.auth_credential import AuthCredential
+
+    kind = auth_config.auth_scheme.type_.value
+    fields: dict[str, Any] = {"oauth2": {"access_token": secret}}
+    if kind == "apiKey":
+        fields = {"api_key": secret}
+    elif kind == "http":
+        scheme = auth_config.auth_scheme.scheme
+        user, _, password = secret.partition(":")
+        basic = {"username": user, "password": password} if scheme.lower() == "basic" else {}
+        fields = {"http": {"scheme": scheme, "credentials": {"token": secret, **basic}}}
+    return AuthCredential(auth_type=kind, **fields)
