@@ -87,13 +87,13 @@ class Database(ABC):
         self.engine.dispose()
 
     def open(self, sql: "SQL") -> None:
-        """Check the format, or create the tables."""
-        if sql.has_tables():
-            return
-        with sql.transaction(digest()):
-            if not sql.has_tables():  # Another worker may have been first.
-                for statement in f"{TABLES};{self.passages}".split(";"):
-                    sql(statement)
+        """Create the tables, unless they are there. A newer format raises `StoreError`."""
+        if not sql.has_tables():
+            with sql.transaction(digest()):
+                if not sql.has_tables():  # Another worker may have been first.
+                    for statement in f"{TABLES};{self.passages}".split(";"):
+                        sql(statement)
+        sql.check_format()
 
     async def run(self, key: SessionKey, work: Callable[["SQL"], T]) -> T:
         """Do work on a connection. What goes wrong with the database is raised as `StoreError`."""
@@ -103,19 +103,28 @@ class Database(ABC):
             try:
                 if monotonic() > deadline:  # Or a long queue would meet each time-out in turn.
                     raise TimeoutError(f"it was busy for over {PATIENCE} s")
-                with self.engine.connect() as connection:
-                    sql = SQL(self, connection, key)
-                    if not self._ready:
-                        self.open(sql)
-                        self._ready = True
+                with self._connect(key) as sql:
                     return work(sql)
             except (SQLAlchemyError, OSError) as error:
-                self._ready = False
                 problem = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
             # Later lines may quote rows, and the error holds the password, so it is not the cause.
             raise StoreError(f"{self.name} failed: {problem}. {self.advice}")
 
         return await asyncio.wrap_future(self.queue(key, connected))
+
+    @contextmanager
+    def _connect(self, key: SessionKey) -> Iterator["SQL"]:
+        with self.engine.connect() as connection:
+            try:
+                sql = SQL(self, connection, key)
+                if not self._ready:
+                    self.open(sql)
+                    self._ready = True
+                yield sql
+            except (SQLAlchemyError, OSError):
+                self._ready = False
+                connection.invalidate()  # The mended database may be another file.
+                raise
 
     def queue(self, key: SessionKey, work: Callable[[], T]) -> Future[T]:
         """Do work after all that was asked for this session. It cannot be cancelled."""
@@ -148,9 +157,9 @@ class SQL:
     def __call__(self, statement: str, **values: Any) -> CursorResult[Any]:
         return self.connection.execute(_parsed(statement), self._owners | values)
 
-    def each(self, statement: str, rows: Iterable[dict[str, Any]]) -> None:
+    def each(self, statement: str, rows: Iterable[dict[str, Any]], **values: Any) -> None:
         """Run a statement for each row's values."""
-        if batch := [self._owners | row for row in rows]:
+        if batch := [self._owners | values | row for row in rows]:
             self.connection.execute(_parsed(statement), batch)
 
     @contextmanager
@@ -163,11 +172,13 @@ class SQL:
         self.connection.commit()  # After an error, closing the connection rolls back.
 
     def has_tables(self) -> bool:
-        """Whether the database has been set up. A newer format raises `StoreError`."""
-        if found := inspect(self.connection).has_table("hookstack_format"):
-            with codec._reading():
-                codec._check_version(self("SELECT max(version) FROM hookstack_format").scalar_one())
-        return found
+        """Whether the database has been set up."""
+        return inspect(self.connection).has_table("hookstack_format")
+
+    def check_format(self) -> None:
+        """Raise `StoreError` if a newer release has written here."""
+        with codec._reading():
+            codec._check_version(self("SELECT max(version) FROM hookstack_format").scalar_one())
 
 
 def lock_number(owner: str) -> int:

@@ -13,6 +13,7 @@ from pipeline.stores.sql.database import PATIENCE, Database
 # Each end notices within about 30 s that the other's machine is gone. The URL overrides the first.
 _CLIENT = {
     "application_name": "hookstack",
+    "client_encoding": "utf8",
     "connect_timeout": "10",
     "keepalives_idle": "15",
     "keepalives_interval": "5",

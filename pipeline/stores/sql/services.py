@@ -32,7 +32,6 @@ _LOAD = """
     WHERE owner = :owner AND name = :name AND version BETWEEN :low AND :high
     ORDER BY version DESC LIMIT 1"""
 _LIST = "SELECT label FROM hookstack_artifacts WHERE owner IN (:person, :session) AND version = 0"
-_INDEX = "INSERT INTO hookstack_passages VALUES (:person, :session, :position, :terms)"
 _SEARCH = """
     SELECT body, ids, score FROM (
         SELECT session, position, max(score) AS score FROM ({}) AS matches WHERE session != :session
@@ -121,15 +120,14 @@ def state_from(bodies: Iterable[bytes]) -> Mapping[str, Any]:
     return FrozenDict(sorted(unpack(Entry, body) for body in bodies))
 
 
-def index(sql: SQL, messages: Iterable[tuple[int, Message]]) -> None:
-    """Let searches find these messages, which are at those positions."""
+def passages_of(sql: SQL, messages: Iterable[tuple[int, Message]]) -> list[dict[str, Any]]:
+    """The rows by which searches find these messages, which are at those positions."""
     said = ((position, words(message.text)) for position, message in messages)
-    passages = (
+    return [
         {"position": position, "terms": _terms(sql, its_words[start : start + PASSAGE])}
         for position, its_words in said
         for start in range(0, len(its_words), PASSAGE)
-    )
-    sql.each(_INDEX, passages)
+    ]
 
 
 def _terms(sql: SQL, said: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from pipeline.services import SessionKey
 from pipeline.stores.base import Pause, Step, Stored
 from pipeline.stores.sql.database import SQL, Database, lock_number
 from pipeline.stores.sql.records import Status, digest, pack, unpack
-from pipeline.stores.sql.services import create_session, index, state_from
+from pipeline.stores.sql.services import create_session, passages_of, state_from
 
 CACHE_SIZE = 64 * 2**20  # Bytes of JSON, and OVERHEAD for each message.
 OVERHEAD = 512
@@ -40,6 +40,7 @@ _CLAIM = """
     WHERE session = :session AND revision = :seen AND """
 _NOTE = "INSERT INTO hookstack_journal VALUES (:session, :position, :body)"
 _APPEND = "INSERT INTO hookstack_messages VALUES (:session, :position, :revision, :body)"
+_INDEX = "INSERT INTO hookstack_passages VALUES (:person, :session, :position, :terms)"
 _CLEAR = "DELETE FROM hookstack_journal WHERE session = :session"
 
 
@@ -136,7 +137,7 @@ class SQLLease:
 
     async def write(self, steps: Sequence[Step], pause: Pause | None) -> None:
         def work(sql: SQL) -> None:
-            rows = ({"position": n, "body": pack(it)} for n, it in enumerate(steps, self._steps))
+            rows = _numbered([*map(pack, steps)], self._steps)
             with self._revising(sql, self._agent, pause):
                 sql.each(_NOTE, rows)
             self._steps += len(steps)
@@ -146,13 +147,11 @@ class SQLLease:
     async def commit(self, messages: tuple[Message, ...], agent: str) -> None:
         def work(sql: SQL) -> None:
             first, bodies = len(self._history.messages), [*map(pack, messages)]
+            passages = passages_of(sql, enumerate(messages, first))  # Before others must wait.
             with self._revising(sql, agent, None) as revision:
                 sql(_CLEAR)
-                rows = enumerate(bodies, first)
-                sql.each(
-                    _APPEND, ({"position": n, "revision": revision, "body": b} for n, b in rows)
-                )
-                index(sql, enumerate(messages, first))
+                sql.each(_APPEND, _numbered(bodies, first), revision=revision)
+                sql.each(_INDEX, passages)
             self._agent, self._steps = agent, 0
             self._history = self._history.plus(messages, bodies, revision)
             self._histories.put(self._key, self._history)
@@ -197,3 +196,7 @@ class SQLLease:
 
     async def release(self) -> None:
         await asyncio.wrap_future(self.end())
+
+
+def _numbered(bodies: list[bytes], first: int) -> list[dict[str, Any]]:
+    return [{"position": position, "body": body} for position, body in enumerate(bodies, first)]

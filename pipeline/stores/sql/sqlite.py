@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 from sqlalchemy import URL, event
-from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_random
+from tenacity import Retrying, retry_if_exception_message, stop_after_delay, wait_random
 
 from pipeline.stores.sql.database import PATIENCE, SQL, Database
 
@@ -62,18 +62,16 @@ class SQLite(Database):
         super().__init__(url, connect_args={"timeout": PATIENCE})
         event.listen(self.engine, "connect", _configure)
 
-    @retry(  # Where workers open a new file together, SQLite fails at once instead of waiting.
-        retry=retry_if_exception_message(match=".*database is locked"),
-        wait=wait_random(0, 0.02),
-        stop=stop_after_delay(PATIENCE),
-        reraise=True,
-    )
     def open(self, sql: SQL) -> None:
         if self._path.stat().st_size == 1:  # SQLite would take it for empty, and write over it.
             raise OSError("file is not a database")
-        sql.has_tables()  # A newer format is refused before anything is written.
-        sql("PRAGMA journal_mode = WAL").all()
         super().open(sql)
+        Retrying(  # Where workers open a new file together, this fails at once instead of waiting.
+            retry=retry_if_exception_message(match=".*database is locked"),
+            wait=wait_random(0, 0.02),
+            stop=stop_after_delay(PATIENCE),
+            reraise=True,
+        )(lambda: sql("PRAGMA journal_mode = WAL").all())
 
     def try_lock(self, number: int) -> int | None:
         with _guard:

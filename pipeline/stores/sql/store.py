@@ -110,7 +110,7 @@ class SQLStore(SQLServices):
 
 
 def _delete_belongings(sql: SQL, owner: str) -> None:
-    sql.has_tables()  # Refuses a format that has moved on since it was opened.
+    sql.check_format()  # It may have moved on since the database was opened.
     for table in ("hookstack_state", "hookstack_artifacts"):
         sql(f"DELETE FROM {table} WHERE owner = :owner", owner=owner)
 

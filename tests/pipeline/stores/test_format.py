@@ -111,10 +111,13 @@ async def test_a_value_with_no_json_form_is_refused_whole(sqlite_url):
 @pytest.mark.parametrize("content", [b"\n", b"notes\n", bytes(5000), b"SQLite format 3\0" * 500])
 async def test_a_file_that_is_no_database_is_left_alone(tmp_path, content):
     (path := tmp_path / "notes.txt").write_bytes(content)
-    failure = (await bank(f"sqlite:///{path}", None).run("hi")).failure()
+    runner = bank(f"sqlite:///{path}", None)
+    failure = (await runner.run("hi")).failure()
     assert type(failure) is StoreError
     assert "not a database" in failure.message and str(path) in failure.message
     assert path.read_bytes() == content and list(tmp_path.iterdir()) == [path]
+    path.unlink()
+    (await runner.run("hi")).unwrap()
 
 
 async def test_not_one_byte_of_a_newer_file_changes(tmp_path):

@@ -14,6 +14,7 @@ from sqlalchemy import event
 from pipeline import Message, StoreError, codec
 from pipeline.stores import SQLStore
 from tests.helpers import history
+from tests.pipeline.samples import AWKWARD
 from tests.pipeline.stores.samples import execute
 from tests.pipeline.stores.workers import bank
 from tests.servers import free_port
@@ -80,6 +81,14 @@ async def test_a_password_is_in_no_error_repr_or_log(postgres, url, caplog):
     assert type(failure) is StoreError and "127.0.0.1" in failure.message
     assert failure.__cause__ is failure.__context__ is None
     assert PASSWORD not in repr([failure, store, runner, caplog.text])
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+async def test_the_databases_own_encoding_does_not_matter(postgres, encoding):
+    postgres.execute(f"CREATE DATABASE {encoding} TEMPLATE template0 ENCODING '{encoding}'")
+    url = postgres.url(encoding.lower())
+    (await bank(url, None).run(AWKWARD, user_id=AWKWARD)).unwrap()
+    assert (await history(bank(url, None), user_id=AWKWARD))[0].text == AWKWARD
 
 
 async def test_a_turn_neither_rewrites_nor_rereads_the_history(database_url, monkeypatch):
