@@ -1,0 +1,199 @@
+"""One of a host's model or tool calls, through a stack. Each adapter adds only the translation."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from attrs import evolve
+from google.genai.errors import APIError
+from returns.result import Failure, Success
+
+from pipeline.channel import Channel, Send
+from pipeline.context import Context
+from pipeline.events import TextChunk
+from pipeline.failures import Blocked, Denied, HookError, ModelError, Paused, ToolError
+from pipeline.hooks import Hooks, stacks_of
+from pipeline.hosts._state import NOTE, HostRun
+from pipeline.layer import Outcome, P, R
+from pipeline.messages import ToolCall, ToolResult
+from pipeline.models.gemini_errors import failure_of
+from pipeline.models.hosted import refused, retry_after
+from pipeline.payloads import ModelRequest, ModelResponse, Tool
+from pipeline.stack import Stack
+from pipeline.state import Set
+
+Native = TypeVar("Native")
+
+TOOL_RAN = Set(f"{NOTE}tool_ran", True)
+WITHHELD = "The call or its result was withheld by a policy."
+# By name, as each SDK has an HTTP library of its own.
+_LOST = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError"}
+
+
+def check(hooks: Hooks, host: str, reason: str) -> None:
+    """Refuse layers at the hook points that a host does not offer, rather than skip them."""
+    if not isinstance(hooks, Hooks):
+        raise TypeError(f"Expected Hooks(model=[...], tool=[...]), not a {type(hooks).__name__}.")
+    for point, stack in stacks_of(hooks).items():
+        if stack and point not in ("model", "tool"):
+            names = ", ".join(layer.name for layer in stack)
+            raise ValueError(
+                f"{host} has no `{point}` hook point, as {reason}, so {names} would never run. "
+                "Move it to `model` or `tool`, or use our Runner."
+            )
+
+
+def missing(extra: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
+    """The error for importing an adapter without its framework."""
+    message = f"pipeline.hosts.{extra} needs {error.name}: pip install 'hookstack[{extra}]'"
+    return ModuleNotFoundError(message, name=error.name)
+
+
+def declared_only(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+    """The handler of a `Tool` that describes one of a host's."""
+    return Failure(ToolError(f"{call.name} is only declared here. The host runs it."))
+
+
+class Answer(NamedTuple, Generic[R, Native]):
+    """An outcome, and the host's own value that it came from, if the host was called."""
+
+    outcome: Outcome[R]
+    native: Native | None = None
+    untouched: bool = False
+
+
+Inner = Callable[[Context, P], Awaitable[tuple[Outcome[R], Native]]]
+
+
+class HostCall(HostRun):
+    """One call. A failure that the host has no way to show is raised."""
+
+    # Exceptions by which the host steers itself. Layers see a pause, and cannot swallow it.
+    signals: tuple[type[Exception], ...] = ()
+
+    async def model(
+        self,
+        hooks: Hooks,
+        agent_name: str,
+        request: ModelRequest,
+        ask: Inner[ModelRequest, ModelResponse, Native],
+        send: Send | None = None,
+    ) -> Answer[ModelResponse, Native]:
+        """A response, a block, or a failure that the host's model answered with."""
+
+        async def model(ctx: Context, request: ModelRequest) -> Any:
+            outcome, native = await ask(ctx, request)
+            self.spend((outcome.value_or(None) or outcome.failure()).usage)
+            return outcome, native
+
+        channel = Channel(send) if send else None
+        ctx = Context(self, await self.apply(()), agent_name, (), channel)
+        answer: Answer[ModelResponse, Native]
+        if (refusal := self.noted("refusal")) is not None:
+            answer = Answer(Failure(Blocked(refusal)))
+        elif (final := self.noted(f"final:{agent_name}")) is not None:
+            self.note(f"final:{agent_name}", None)
+            await ctx.send(TextChunk(final))
+            answer = Answer(Success(ModelResponse(final)))
+        else:
+            answer = await self._through(hooks.model, ctx, request, model, _model_error)
+        match answer.outcome:
+            case Failure(Blocked(message)):
+                self.note("refusal", message)
+            case Failure(failure) if not answer.untouched:
+                raise _raised(failure)
+        return answer
+
+    async def tool(
+        self,
+        hooks: Hooks,
+        agent_name: str,
+        tool: Tool | None,
+        call: ToolCall,
+        run: Inner[ToolCall, ToolResult, Native],
+    ) -> tuple[ToolResult, Native | None, bool]:
+        """What the model is told, the host's own result, and whether the two are the same."""
+
+        async def handler(ctx: Context, call: ToolCall) -> Any:
+            self.write(TOOL_RAN)
+            return await run(ctx, call)
+
+        def failed(error: Exception) -> HookError:
+            return ToolError(f"The tool {call.name} failed.", cause=error)
+
+        ctx = Context(self, await self.apply(()), agent_name, (), None, tool, call.id)
+        outcome, native, untouched = await self._through(hooks.tool, ctx, call, handler, failed)
+        if isinstance(outcome, Success):
+            if (result := outcome.unwrap()).final:
+                self.note(f"final:{agent_name}", result.text)
+            return result, native, untouched
+        match failure := outcome.failure():
+            case Blocked(message):  # The call needs a result, so the next model call ends the turn.
+                self.note("refusal", message)
+                return ToolResult(WITHHELD, is_error=True), None, False
+            case Denied(message) | ToolError(message):
+                return ToolResult(message or "The call was refused.", is_error=True), None, False
+        raise _raised(failure)
+
+    @property
+    def forgettable(self) -> bool:
+        """Whether the turn was blocked before any tool ran, so that no model may see it again."""
+        return self.noted("refusal") is not None and not self.noted("tool_ran")
+
+    async def _through(
+        self,
+        stack: Stack[P, R],
+        ctx: Context,
+        payload: P,
+        inner: Inner[P, R, Native],
+        explain: Callable[[Exception], HookError],
+    ) -> Answer[R, Native]:
+        attempts: list[tuple[Outcome[R], Native]] = []
+        signals: list[BaseException] = []
+        errors: list[HookError] = []
+
+        async def host(ctx: Context, payload: P) -> Outcome[R]:
+            try:
+                if not signals:
+                    attempts.append(attempt := await inner(ctx, payload))
+                    return attempt[0]
+            except self.signals as signal:
+                signals.append(signal)
+            except HookError as failure:
+                return Failure(failure)
+            except Exception as error:
+                errors.append(explained := explain(error))
+                return Failure(explained)
+            return Failure(Paused("The host interrupted this call."))
+
+        outcome = await stack.wrap(host)(ctx, payload)
+        if signals:
+            raise signals[0]
+        if isinstance(outcome, Failure):
+            failure = outcome.failure()
+            if failure.cause and (failure in errors or isinstance(failure.cause, self.signals)):
+                raise failure.cause  # No layer dealt with it, so it goes on as it would have.
+        for given, native in reversed(attempts):
+            if given == outcome:
+                return Answer(outcome, native, True)
+        return Answer(outcome, attempts[-1][1] if attempts else None)
+
+
+def _raised(failure: HookError) -> HookError:
+    if not isinstance(failure, Paused):
+        return failure
+    advice = "A host cannot wait for a person's decision, so the call was not made. Use our Runner."
+    return evolve(failure, message=f"{failure.message} {advice}".strip())
+
+
+def _model_error(error: Exception) -> HookError:
+    """What any SDK raised, in terms that `retry` and `fallback` can act on."""
+    if isinstance(error, APIError):
+        failure = failure_of(error)
+    elif isinstance(status := getattr(error, "status_code", None), int):
+        headers = getattr(getattr(error, "response", None), "headers", {})
+        failure = refused(status, None, None, retry_after(headers))
+    else:
+        kinds = {kind.__name__ for it in (error, error.__cause__) for kind in type(it).__mro__}
+        failure = ModelError(retryable=getattr(error, "is_retryable", bool(kinds & _LOST)))
+    message = f"The model raised {type(error).__name__}. See this failure's `cause`."
+    return evolve(failure, message=message, cause=error)  # Its own may hold a key.

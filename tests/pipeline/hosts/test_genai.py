@@ -1,0 +1,169 @@
+"""What is particular to a wrapped google-genai client, on the real SDK."""
+
+import json
+from ast import literal_eval
+
+import pytest
+from google.genai import chats, errors, types
+from pydantic import BaseModel
+
+from middlewares import cache, guardrail, redact
+from pipeline import Add, Hooks, ToolCall
+from pipeline.hosts.genai import wrap
+from tests.helpers import ADDRESS, passing, recording
+from tests.loopback import HANG, Reply
+from tests.pipeline.hosts.on_genai import ENDING, body, client_for
+from tests.pipeline.hosts.script import OVERLOADED, Script
+
+MODEL = "gemini-test"
+PASSING = Hooks(model=[passing], tool=[passing])
+IMAGE = types.Part.from_bytes(data=b"\x89PNG\xff", mime_type="image/png")
+CALL = {"functionCall": {"id": "c1", "name": "add", "args": {"a": 1.0}}, "thoughtSignature": "c2ln"}
+
+
+def add(a: int, b: int = 2) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+def ask(client, contents="hi", **config):
+    return client.models.generate_content(model=MODEL, contents=contents, config=config or None)
+
+
+def stream(client, **config):
+    return client.models.generate_content_stream(model=MODEL, contents="hi", config=config)
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "hi",
+        ["look", IMAGE],
+        [["look", IMAGE], {"role": "model", "parts": [{"text": "ok"}]}, {"text": "and?"}],
+        ["hi", types.Part(**CALL), types.Part.from_function_response(name="add", response={})],
+        types.Content(parts=[types.Part(text="no role")]),
+    ],
+)
+def test_what_no_layer_touched_is_identical(contents):
+    def exchange(hooks):
+        signed = {"text": "Three.", "thoughtSignature": "c2ln"}
+        last = body({"text": "hm", "thought": True}, signed, finishReason="STOP", avgLogprobs=-1.0)
+        first = body(CALL, finishReason="STOP")
+        script = Script(Reply(first), Reply(last | ENDING | {"responseId": "r1"}))
+        client = client_for(script)
+        config = {"tools": [add], "cached_content": "cachedContents/x", "temperature": 0.2}
+        response = ask(wrap(client, hooks) if hooks else client, contents, **config)
+        dumped = response.model_dump(exclude={"sdk_http_response"})
+        return list(map(literal_eval, script.requests)), dumped
+
+    assert exchange(PASSING) == exchange(None)
+
+
+def test_a_stream_keeps_signatures_and_usage_and_a_chat_stores_them():
+    events = [body({"text": "Thr"}), body({"text": "ee.", "thoughtSignature": "c2ln"})]
+    script = Script(Reply(events=[*events, body(finishReason="STOP") | ENDING]))
+    chat = wrap(client_for(script), Hooks(model=[redact()])).chats.create(model=MODEL)
+    *texts, last = chat.send_message_stream("hi")
+    assert isinstance(chat, chats.Chat) and "".join(it.text for it in texts) == "Three."
+    assert last.parts == [types.Part(text="", thought_signature=b"sig")]
+    assert last.usage_metadata.prompt_token_count == 10
+    assert chat.get_history()[1].parts[-1] == types.Part(text="ee.", thought_signature=b"sig")
+
+
+def test_parsed_follows_the_edited_text():
+    class Contact(BaseModel):
+        email: str
+
+    client = wrap(client_for(Script(json.dumps({"email": ADDRESS}))), Hooks(model=[redact()]))
+    response = ask(client, response_schema=Contact, response_mime_type="application/json")
+    assert response.parsed == Contact(email="[EMAIL REDACTED]")
+    assert ADDRESS not in repr(response.model_dump())
+
+
+def test_text_beside_a_providers_block_is_withheld():
+    script = Script(Reply(body({"text": ADDRESS}, finishReason="SAFETY")))
+    response = ask(wrap(client_for(script), Hooks(model=[redact()])))
+    assert response.candidates[0].finish_reason == "SAFETY" and response.text is None
+
+
+def test_the_sdks_own_errors_are_raised():
+    with pytest.raises(errors.ServerError):
+        ask(wrap(client_for(Script(OVERLOADED)), PASSING))
+
+
+def test_with_no_user_state_lasts_one_call_and_the_cache_passes_through():
+    counts = []
+
+    async def counting(ctx, request, next):
+        counts.append((await ctx.apply(Add("user:n"), Add("n"))).state)
+        return await next(ctx, request)
+
+    client = wrap(client_for(Script(*"abc")), Hooks(model=[counting, cache()]))
+    ann = client.with_user("ann")
+    assert [ask(it).text for it in (client, client, ann, ann)] == ["a", "b", "c", "c"]
+    assert counts == [{"user:n": 1, "n": 1}] * 4
+
+
+@pytest.mark.parametrize(
+    ("config", "calls"),
+    [
+        ({"automatic_function_calling": {"disable": True}}, 1),
+        ({"automatic_function_calling": {"maximum_remote_calls": 3}}, 3),
+        ({"tools": [add, {"function_declarations": [{"name": "other"}]}]}, 1),
+        ({}, 10),
+    ],
+)
+def test_automatic_calling_stops_where_the_sdks_does(config, calls):
+    for wrapping in lambda it: it, lambda it: wrap(it, PASSING):
+        script = Script(*[ToolCall("add", {"a": 1})] * 12)
+        assert ask(wrapping(client_for(script)), **{"tools": [add]} | config).function_calls
+        assert len(script.requests) == calls
+
+
+def test_a_functions_exception_does_not_reach_the_model():
+    def fail() -> str:
+        raise OSError("password")
+
+    script = Script([ToolCall("fail"), ToolCall("unknown")], "sorry")
+    assert ask(wrap(client_for(script), PASSING), tools=[fail]).text == "sorry"
+    assert "password" not in script.requests[1] and "no tool named" in script.requests[1]
+
+
+@pytest.mark.scenario(8)
+def test_closing_a_stream_ends_the_call():
+    seen, script = [], Script(Reply(events=[body({"text": "A start. "}), HANG]))
+    client = wrap(client_for(script), Hooks(model=[recording("a", seen)]))
+    chunks = stream(client, http_options={"timeout": 1000})
+    assert next(chunks).text == "A start. "
+    chunks.close()
+    assert seen == ["a>", "<a"]
+
+
+def test_a_reader_who_has_left_sets_off_no_function():
+    ran = []
+
+    def pay() -> None:
+        ran.append(True)
+
+    chunks = stream(wrap(client_for(Script(ToolCall("pay"))), PASSING), tools=[pay])
+    assert next(chunks).function_calls
+    chunks.close()
+    assert not ran
+
+
+def test_a_blocked_turn_is_not_in_a_chats_history():
+    chat = wrap(client_for(Script()), Hooks(model=[guardrail(["hack"])])).chats.create(model=MODEL)
+    assert chat.send_message("hack").candidates[0].finish_reason == "SAFETY"
+    assert chat.get_history() == []
+
+
+def test_ways_round_the_hooks_are_refused_and_the_rest_is_the_clients():
+    client = wrap(real := client_for(Script()), PASSING)
+    for config in {"candidate_count": 2}, {"should_return_http_response": True}:
+        with pytest.raises(ValueError, match="bypass"):
+            ask(client, **config)
+    with pytest.raises(AttributeError, match="bypass"):
+        client.aio.live  # noqa: B018
+    with pytest.raises(TypeError, match="wrapped already"):
+        wrap(client, PASSING)
+    assert client.files is real.files and client.models.count_tokens == real.models.count_tokens
