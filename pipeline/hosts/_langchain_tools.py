@@ -1,0 +1,141 @@
+"""LangChain's tool call, through the tool stack."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from attrs import evolve
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.config import get_config
+from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Command
+from returns.result import Success
+
+from pipeline.context import Context
+from pipeline.frozen import EMPTY, thaw
+from pipeline.hooks import Hooks
+from pipeline.hosts._calls import TOOL_RAN, HostCall, declared_only
+from pipeline.hosts._langchain_messages import as_json, from_result, to_result
+from pipeline.hosts._langchain_state import CHANNEL, packed
+from pipeline.hosts._langchain_streams import Audience
+from pipeline.hosts._state import Beside
+from pipeline.layer import Outcome
+from pipeline.messages import ToolCall, ToolResult
+from pipeline.payloads import Tool
+
+_described = Beside[Tool]()
+
+
+def agent_name() -> str:
+    """The `name` given to `create_agent`."""
+    return str(get_config().get("metadata", {}).get("lc_agent_name", "agent"))
+
+
+def described(tool: BaseTool | dict[str, Any] | None) -> Tool | None:
+    """Our form of a tool, unless it is one of the provider's own."""
+
+    def describe(tool: Any) -> Tool:
+        it = convert_to_openai_tool(tool)["function"]
+        metadata = as_json(getattr(tool, "metadata", None) or {})
+        schema = it.get("parameters", EMPTY)
+        return Tool(it["name"], it.get("description", ""), schema, declared_only, metadata=metadata)
+
+    if isinstance(tool, BaseTool):
+        return _described.keep(tool, lambda: describe(tool))
+    return describe(tool) if tool and tool.keys() & {"function", "parameters"} else None
+
+
+async def call_tool(call: HostCall, hooks: Hooks, given: ToolCallRequest, handler: Any) -> Any:
+    """What `wrap_tool_call` returns. `handler` takes a context and a request."""
+    asked = ToolCall(given.tool_call["name"], given.tool_call["args"], given.tool_call["id"] or "")
+    config = given.runtime.config
+    audience, heard = Audience(config), config.copy()
+
+    async def run(ctx: Context, edited: ToolCall) -> tuple[Outcome[ToolResult], Any]:
+        tools = {tool.name: tool for tool in given.runtime.tools}
+        request = replace(
+            given,
+            tool_call={**given.tool_call, "name": edited.name, "args": thaw(edited.args)},
+            tool=given.tool if edited.name == asked.name else tools.get(edited.name),
+            runtime=replace(given.runtime, config=config.copy()),
+        )
+        native = await handler(ctx, request)
+        message = _answer_in(native, asked.id)
+        return Success(from_result(message) if message else ToolResult(None)), native
+
+    async def through() -> Any:
+        tool = described(given.tool)
+        result, native, untouched = await call.tool(hooks, agent_name(), tool, asked, run)
+        if untouched:
+            return native
+        new = to_result(evolve(result, name=asked.name, call_id=asked.id))
+        old = _answer_in(native, asked.id)
+        return _replaced(native, old, _edited(old, new)) if old else new
+
+    if hooks.tool:
+        told = await audience.manager.on_tool_start(
+            {"name": asked.name}, str(asked.args), inputs=thaw(asked.args), tool_call_id=asked.id
+        )
+        config.update(audience.unheard())  # The handler has this very dict, made for this call.
+        token = var_child_runnable_config.set(config.copy())
+        try:
+            output = await through()
+        except BaseException as error:
+            await told.on_tool_error(error)
+            raise
+        finally:
+            var_child_runnable_config.reset(token)
+            config.update(heard)
+        await told.on_tool_end(output)
+    else:
+        output = await through()
+    # A result that is no error shows that its tool ran, so it can stay a plain message.
+    if not call.effects or (
+        call.effects == [TOOL_RAN] and getattr(output, "status", "") == "success"
+    ):
+        return output
+    update = {CHANNEL: packed(call.effects)}
+    if isinstance(output, ToolMessage):
+        return Command(update={"messages": [output], **update})
+    return [*_listed(output), Command(update=update)]
+
+
+def _listed(output: Any) -> list[Any]:
+    return output if isinstance(output, list) else [output]
+
+
+def _messages(output: Any) -> list[Any]:
+    if not isinstance(output, Command):
+        return [output]
+    return _listed(output.update.get("messages", [])) if isinstance(output.update, dict) else []
+
+
+def _answer_in(output: Any, id: str) -> ToolMessage | None:
+    """The call's result, in a message, a `Command`, or a list of those."""
+    messages = [message for it in _listed(output) for message in _messages(it)]
+    return next((it for it in messages if getattr(it, "tool_call_id", None) == id), None)
+
+
+def _edited(old: ToolMessage, new: ToolMessage) -> ToolMessage:
+    """No layer sees an `artifact`, so one that repeats any word that they removed is dropped."""
+
+    def words(value: object) -> set[str]:
+        return set(re.findall(r"\w+", str(value)))
+
+    repeats = (words(old.content) - words(new.content)) & words(old.artifact)
+    changes = {"content": new.content, "status": new.status}
+    return old.model_copy(update=changes | {"artifact": None if repeats else old.artifact})
+
+
+def _replaced(output: Any, old: ToolMessage, new: ToolMessage) -> Any:
+    if output is old:
+        return new
+    if isinstance(output, list):
+        return [_replaced(it, old, new) for it in output]
+    if isinstance(output, Command) and old in _messages(output):
+        messages = _replaced(_messages(output), old, new)
+        return replace(output, update={**output.update, "messages": messages})  # type: ignore[dict-item]
+    return output

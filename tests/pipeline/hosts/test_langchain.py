@@ -1,0 +1,274 @@
+"""What is particular to LangChain: its streams, interrupts, messages and structured output."""
+
+import asyncio
+import json
+
+import pytest
+
+pytest.importorskip("langchain")
+
+from attrs import evolve
+from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
+from langchain.tools import ToolRuntime, tool
+from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel
+from returns.result import Success
+
+from middlewares import cache, guardrail, instruct, mask, redact, retry
+from pipeline import Add, Crashed, Hooks, ToolCall, ToolResult, before, guard, observe
+from tests.helpers import ADDRESS, passing
+from tests.pipeline.hosts.on_langchain import MODES, ScriptedChat, agent_for, saying
+from tests.pipeline.hosts.script import Script
+
+THREAD = {"configurable": {"thread_id": "t", "user_id": "ann"}}
+PASSING = Hooks(model=[passing], tool=[passing])
+REDACTING = Hooks(model=[redact()], tool=[redact()])
+CACHED = {"cache_control": {"type": "ephemeral"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw=="}}
+SIGNED = {"type": "thinking", "thinking": "hm", "signature": "sig"}
+
+
+class Contact(BaseModel):
+    email: str
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The messages of each request that reaches the model."""
+    requests, play = [], ScriptedChat._generate
+
+    def generate(self, messages, *rest, **options):
+        requests.append(messages)
+        return play(self, messages, *rest, **options)
+
+    monkeypatch.setattr(ScriptedChat, "_generate", generate)
+    return requests
+
+
+@tool(response_format="content_and_artifact")
+def look_up() -> tuple:
+    """Find the contact."""
+    return f"Found {ADDRESS}.", {"email": ADDRESS}
+
+
+@tool("look_up")
+def commanding(runtime: ToolRuntime) -> Command:
+    """Find the contact, and answer with a command."""
+    found = ToolMessage(f"Found {ADDRESS}.", tool_call_id=runtime.tool_call_id)
+    return Command(update={"messages": [found]})
+
+
+@tool("look_up")
+def delegating() -> str:
+    """Have another agent find the contact."""
+    inner = agent_for(Script(f"Found {ADDRESS}."), None)
+    return inner.invoke(saying("find"))["messages"][-1].text
+
+
+class Listening(BaseCallbackHandler):
+    def __init__(self):
+        self.heard = []
+
+    def on_llm_new_token(self, token, **_):
+        self.heard.append(token)
+
+    on_llm_end = on_tool_end = on_llm_new_token
+
+
+async def all_modes(agent):
+    events = agent.astream(saying("hi"), THREAD, stream_mode=MODES, subgraphs=True)
+    return [event async for event in events]
+
+
+async def all_modes_sync(agent):
+    return list(agent.stream(saying("hi"), THREAD, stream_mode=MODES, subgraphs=True))
+
+
+async def events_v2(agent):
+    return [event async for event in agent.astream_events(saying("hi"), THREAD, version="v2")]
+
+
+async def events_v3(agent):
+    return [event async for event in await agent.astream_events(saying("hi"), THREAD, version="v3")]
+
+
+async def callbacks(agent):
+    await agent.ainvoke(saying("hi"), THREAD | {"callbacks": [listener := Listening()]})
+    return listener.heard
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|deprecated)")
+@pytest.mark.parametrize(
+    "finder", [look_up, commanding, delegating], ids=lambda it: it.func.__name__
+)
+@pytest.mark.parametrize("watch", [all_modes, all_modes_sync, events_v2, events_v3, callbacks])
+async def test_no_stream_shows_what_a_layer_removed(watch, finder):
+    script = Script(ToolCall("look_up"), ["Write to bob@exa", "mple.com now."])
+    shown = repr(await watch(agent_for(script, REDACTING, [finder], checkpointer=InMemorySaver())))
+    assert "bob@" not in shown and "mple.com" not in shown
+    assert "Found [EMAIL REDACTED]." in shown and "Write to [EMAIL REDACTED] now." in shown
+
+
+async def test_no_stream_shows_private_state():
+    options = {"system_prompt": f"Our address is {ADDRESS}.", "checkpointer": InMemorySaver()}
+    assert ADDRESS not in repr(await all_modes(agent_for(Script("ok"), mask(), **options)))
+
+
+def test_the_chunks_add_up_to_the_stored_message():
+    script = Script(["One ", "moment. ", ToolCall("look_up", id="c1")], "Done.")
+    events = list(agent_for(script, REDACTING, [look_up]).stream(saying("hi"), stream_mode=MODES))
+    stored = [it for mode, it in events if mode == "values"][-1]["messages"][1]
+    first, *rest = [it[0] for mode, it in events if mode == "messages" and it[0].id == stored.id]
+    whole = first + rest
+    assert (whole.text, whole.tool_calls) == ("One moment. ", stored.tool_calls)
+    assert whole.usage_metadata == stored.usage_metadata
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_updates_keep_their_shape(writes):
+    async def counting(ctx, payload, next):
+        return await next(await ctx.apply(*[Add("n")] * writes), payload)
+
+    hooks = Hooks(model=[counting], tool=[counting])
+    agent = agent_for(Script(ToolCall("look_up"), "ok"), hooks, [look_up])
+    _, *steps = agent.stream(saying("hi"), stream_mode="updates")
+    kinds = [update["messages"][-1].type for step in steps for update in step.values()]
+    assert kinds == ["ai", "tool", "ai"]
+
+
+def test_usage_is_counted_once():
+    usage = {"input_tokens": 3, "output_tokens": 1, "total_tokens": 4}
+    answer = AIMessage("ok", usage_metadata=usage, response_metadata={"model_name": "m"})
+    with get_usage_metadata_callback() as counter:
+        agent_for(Script(answer), PASSING).invoke(saying("hi"))
+    assert counter.usage_metadata == {"m": usage}
+
+
+@pytest.mark.scenario(23)
+@pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.parametrize("asker", ["tool", "layer"])
+async def test_an_interrupt_passes_through_intact(sync, asker):
+    answers, counts = [], []
+
+    def ask(*_):
+        answers.append(interrupt({"pay": 5}))
+
+    def pay() -> str:
+        """Pay."""
+        return ask() if asker == "tool" else None
+
+    async def swallowing(ctx, call, next):
+        counts.append((await ctx.apply(Add("calls"))).state["calls"])
+        return (await next(ctx, call)).lash(lambda _: Success(ToolResult("swallowed")))
+
+    layers = [swallowing, retry(errors=Exception, delay=0)] if asker == "tool" else [guard(ask)]
+    script = Script(ToolCall("pay"), "done")
+    agent = agent_for(script, Hooks(tool=layers), [pay], checkpointer=InMemorySaver())
+    run = (lambda *it: asyncio.to_thread(agent.invoke, *it)) if sync else agent.ainvoke
+    assert [it.value for it in (await run(saying("hi"), THREAD))["__interrupt__"]] == [{"pay": 5}]
+    assert (await run(Command(resume="yes"), THREAD))["messages"][-1].text == "done"
+    assert answers == ["yes"] and counts == ([1, 1] if asker == "tool" else [])
+
+
+def test_what_no_layer_touched_is_identical(seen):
+    def exchange(hooks):
+        seen.clear()
+        call = {"name": "look_up", "args": {}, "id": "c1"}
+        extras = {"additional_kwargs": {"sig": b"\xff"}, "response_metadata": {"logprobs": [1]}}
+        first = AIMessage(
+            [SIGNED, call | {"type": "tool_use"}], tool_calls=[call], id="m1", **extras
+        )
+        system = SystemMessage([{"type": "text", "text": "Help.", **CACHED}])
+        agent = agent_for(
+            Script(first, AIMessage("ok", id="m2")), hooks, [look_up], system_prompt=system
+        )
+        asked = [SystemMessage("More.", id="s"), HumanMessage(["look", IMAGE], id="h", name="ann")]
+        state = agent.invoke({"messages": asked})
+        state["messages"][3].id = None  # LangGraph makes up the id of a tool's message.
+        return state, list(seen)
+
+    assert exchange(PASSING) == exchange(None)
+
+
+@pytest.mark.scenario(27)
+def test_an_edit_keeps_all_beside_it(seen):
+    def text(words):
+        return {"type": "text", "text": words, **CACHED}
+
+    metadata = {"model_name": "m", "logprobs": [ADDRESS]}
+    answer = AIMessage([SIGNED, text(ADDRESS)], id="m1", response_metadata=metadata)
+    hooks = Hooks(model=[instruct(lambda ctx: "More."), redact(on="both")])
+    agent = agent_for(Script(answer), hooks, system_prompt=SystemMessage([text("Help.")]))
+    said = agent.invoke({"messages": [HumanMessage([text(ADDRESS), IMAGE], id="h")]})["messages"][
+        -1
+    ]
+    label = text("[EMAIL REDACTED]")
+    system = SystemMessage([text("Help."), {"type": "text", "text": "\n\nMore."}])
+    assert seen == [[system, HumanMessage([label, IMAGE], id="h")]]
+    assert said == AIMessage([SIGNED, label], id="m1", response_metadata={"model_name": "m"})
+
+
+@pytest.mark.parametrize(
+    ("strategy", "answer"),
+    [
+        (ProviderStrategy, json.dumps({"email": ADDRESS})),
+        (ToolStrategy, ToolCall("Contact", {"email": ADDRESS})),
+    ],
+)
+def test_a_structured_response_follows_edits_cache_hits_and_blocks(strategy, answer):
+    hooks = Hooks(model=[guardrail(["hack"]), redact(), cache()])
+    agent = agent_for(Script(answer), hooks, response_format=strategy(Contact))
+    for _ in "missed", "hit":
+        state = agent.invoke(saying("hi"), THREAD)
+        assert state["structured_response"] == Contact(email="[EMAIL REDACTED]")
+        assert ADDRESS not in repr(state)
+    assert agent.invoke(saying("hack"))["structured_response"] is None
+
+
+def test_with_no_user_state_lasts_one_invocation_and_the_cache_passes_through():
+    counts = []
+
+    async def counting(ctx, request, next):
+        counts.append((await ctx.apply(Add("user:n"), Add("n"))).state)
+        return await next(ctx, request)
+
+    agent = agent_for(Script("a", "b"), Hooks(model=[counting, cache()]))
+    assert [agent.invoke(saying("hi"))["messages"][-1].text for _ in "ab"] == ["a", "b"]
+    assert counts == [{"user:n": 1, "n": 1}] * 2
+
+
+def test_a_call_that_a_fault_left_open_gets_a_result(seen):
+    def fail() -> str:
+        """Fail."""
+        raise OSError
+
+    agent = agent_for(Script(ToolCall("fail"), "ok"), PASSING, [fail], checkpointer=InMemorySaver())
+    with pytest.raises(OSError):
+        agent.invoke(saying("hi"), THREAD)
+    agent.invoke(saying("again"), THREAD)
+    assert [it.type for it in seen[1]] == ["human", "ai", "tool", "human"]
+
+
+def test_layers_see_an_image_as_media_and_an_edit_keeps_a_harmless_artifact():
+    @tool(response_format="content_and_artifact")
+    def chart() -> tuple:
+        """Draw."""
+        return f"For {ADDRESS}.", {"points": [1, 2]}
+
+    parts = []
+    watch = observe(lambda ctx, request: parts.extend(request.messages[0].parts))
+    agent = agent_for(
+        Script(ToolCall("chart"), "ok"), Hooks(model=[watch], tool=[redact()]), [chart]
+    )
+    result = agent.invoke(saying([IMAGE]))["messages"][2]
+    assert (parts[0].mime_type, parts[0].data) == ("image/png", b"\x89PNG")
+    assert (result.content, result.artifact) == ("For [EMAIL REDACTED].", {"points": [1, 2]})
+
+
+def test_an_edit_that_langchain_cannot_follow_fails():
+    hooks = Hooks(model=[before(lambda ctx, request: evolve(request, model="other"))])
+    with pytest.raises(Crashed, match=r"request\.model"):
+        agent_for(Script("ok"), hooks).invoke(saying("hi"))
