@@ -68,7 +68,7 @@ def check_laws(
     misfits: list[BrokenLaw] = []
     fitted = False
     for point, stack in stacks.items():
-        subject = Subject(stack, state, deps, [])
+        subject = Subject(stack, state, deps)
         literals = dict.fromkeys(it for part in leaves(stack) for it in _literals(part.source))
         given = [payload for payload in payloads if POINT_OF[type(payload)] == point]
         strategy = cases(point, given, words or list(literals))

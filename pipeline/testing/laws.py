@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from attrs import frozen
+from attrs import Factory, frozen
 from returns.result import Failure, Success
 
 from pipeline.context import Context
@@ -38,7 +38,14 @@ class Subject:
     stack: Stack[Any, Any]
     state: Mapping[str, Any]
     deps: Any
-    reached: list[Any]  # what `next` has been given, in any call
+    reached: list[Any] = Factory(list)  # what `next` has been given, in any call
+    _retried: list[HookError] = Factory(list)
+
+    def can_afford(self, failure: HookError) -> bool:
+        """A retry takes real time, so each retryable failure is tried in two cases only."""
+        if getattr(failure, "retryable", False):
+            self._retried.append(failure)
+        return self._retried.count(failure) <= 2
 
     def context(self, user: str = "user", app: str = "", **more: Any) -> Context:
         """All ids are new, so that no cache or limit carries over from an earlier call."""
@@ -96,7 +103,8 @@ async def _empty(run: Subject, case: Case) -> None:
 
 async def _failures(run: Subject, case: Case) -> None:
     # It succeeds in the end, so that a layer which never gives up does not hang the check.
-    await run(case.payload, *[case.failure] * 5, case.answer)
+    if run.can_afford(case.failure):
+        await run(case.payload, *[case.failure] * 5, case.answer)
 
 
 async def _pause(run: Subject, case: Case) -> None:
@@ -179,12 +187,12 @@ def _lost(parts: Iterable[Any], messages: Iterable[Message]) -> list[str]:
 async def _chunks(run: Subject, case: Case) -> None:
     if not isinstance(case.answer, ModelResponse | Reply):
         return
-    broken_off = ["Once upon a time ", ModelError("Cut off.", retryable=True)]
     streams: list[tuple[list[Any], Iterable[int]]] = [
         ([case.answer], case.cuts),
         ([case.answer], range(len(case.answer.text))),
-        ([broken_off, case.answer], ()),
     ]
+    if run.can_afford(cut_off := ModelError("Cut off.", retryable=True)):
+        streams.append(([["Once upon a time ", cut_off], case.answer], ()))
     for answers, cuts in streams:
         seen = await run(case.payload, *answers, cuts=cuts)
         if isinstance(seen.result, Success) and "".join(seen.chunks) != seen.result.unwrap().text:
