@@ -9,6 +9,7 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from returns.result import Success
 
+from pipeline.incremental import incremental
 from pipeline.layer import Outcome
 from pipeline.messages import Message, Part, ToolResult
 from pipeline.models._adk_format import from_llm_response, to_llm_response
@@ -34,10 +35,32 @@ def _as_in_adk(message: Message) -> Message:
     return evolve(message, parts=map(_shaped, message.parts)) if message.role == "tool" else message
 
 
+def _link(earlier: Any, message: Message) -> Any:
+    return earlier, to_content(_as_in_adk(message))
+
+
+_linked = incremental(_link, None)
+
+
+def _masters(request: ModelRequest) -> list[types.Content]:
+    """The history in ADK's form, converted once. Only copies of these are handed out."""
+    contents, link = [], _linked(request.messages)
+    while link:
+        link, content = link
+        contents.append(content)
+    return contents[::-1]
+
+
+def _copy(content: types.Content) -> types.Content:
+    parts = [it.model_copy(deep=it.model_fields_set != {"text"}) for it in content.parts or ()]
+    return content.model_copy(update={"parts": None if content.parts is None else parts})
+
+
 def to_llm_request(request: ModelRequest, tools: Iterable[Any]) -> LlmRequest:
     """A copy of the request."""
-    contents = [to_content(_as_in_adk(message)) for message in request.messages]
-    copy = LlmRequest(model=request.model, contents=contents, config=to_config(request))
+    copy = LlmRequest(model=request.model, config=to_config(request))
+    copy.config.system_instruction = request.instructions  # Never None, so that += works.
+    copy.contents = list(map(_copy, _masters(request)))
     copy.tools_dict = {tool.name: tool for tool in tools}
     return copy
 
@@ -46,25 +69,24 @@ def from_llm_request(
     edited: LlmRequest, request: ModelRequest, handed: Sequence[types.Content]
 ) -> ModelRequest:
     """The request with the edits made to its copy, whose contents were `handed` out."""
-    sources = dict(zip(map(id, handed), request.messages, strict=True))
-    if any(id(it) not in sources for it in edited.contents):  # They may be copies of ours.
-        by_value = {to_content(_as_in_adk(it)).model_dump_json(): it for it in request.messages}
-        for it in edited.contents:
-            if id(it) not in sources and (source := by_value.get(it.model_dump_json())):
-                sources[id(it)] = source
-    messages = [_message(it, sources.get(id(it))) for it in edited.contents]
+    pairs = list(zip(_masters(request), request.messages, strict=True))
+    sources = dict(zip(map(id, handed), pairs, strict=True))
+    messages: list[Message] = []
+    by_value: dict[str, Message] = {}
+    for content in edited.contents:
+        if pair := sources.get(id(content)):
+            messages.append(pair[1] if content == pair[0] else _edited(content, pair[1]))
+        else:  # It is new, or a callback's own copy of one of ours.
+            by_value = by_value or {master.model_dump_json(): it for master, it in pairs}
+            messages.append(by_value.get(content.model_dump_json()) or from_content(content))
     like = evolve(request, messages=())
     made = from_request(edited.model or request.model, (), edited.config, like)
     return evolve(made, messages=messages)
 
 
-def _message(content: types.Content, source: Message | None) -> Message:
-    """Our form of a content, in which what was not edited is the source's own."""
-    if source is None:
-        return from_content(content)
+def _edited(content: types.Content, source: Message) -> Message:
+    """Our form of a content, in which the parts that were not edited are the source's own."""
     like = _as_in_adk(source)
-    if content == to_content(like):
-        return source
     made = from_content(content, like)
     originals = dict(zip(map(id, like.parts), source.parts, strict=True))
     return evolve(made, parts=[originals.get(id(part), part) for part in made.parts])

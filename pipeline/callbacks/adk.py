@@ -178,7 +178,7 @@ class _Callbacks:
     async def _respond(
         self, context: AdkContext, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:
-        adk, ctx = adk_values(), context._ctx
+        adk, ctx, model = adk_values(), context._ctx, request.model
         tools = [_described(it.name, it) for it in request.tools]
         result: Outcome[ModelResponse]
 
@@ -192,7 +192,7 @@ class _Callbacks:
                 return adk.outcome_of(answer)  # type: ignore[no-any-return]
             request = adk.from_llm_request(copy, request, handed)
         result = await next(_fresh(ctx), request)
-        if self.lists["on_model_error_callback"] and (error := _model_error(result, request)):
+        if self.lists["on_model_error_callback"] and (error := _model_error(result, model)):
             copy = adk.to_llm_request(request, tools)
             answer = await ask("on_model_error_callback", llm_request=copy, error=error)
             if answer and not ctx.delivered:  # What the caller has read cannot be taken back.
@@ -258,12 +258,12 @@ def _tool_value(answer: Any) -> Any:
     return answer if answer.text is None else answer.text
 
 
-def _model_error(result: Outcome[ModelResponse], request: ModelRequest) -> BaseException | None:
+def _model_error(result: Outcome[ModelResponse], model: str) -> BaseException | None:
     """What went wrong in the model itself. A refusal, or a crashed layer, is not for recovering."""
     match shown(result):
         case ModelError() as failure:
             return failure.cause or failure
-        case Crashed(layer=request.model) as failure:
+        case Crashed() as failure if failure.layer == model:
             return failure.cause
     return None
 

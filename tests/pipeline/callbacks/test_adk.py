@@ -94,6 +94,16 @@ def test_copied_contents_are_known_for_what_they_were():
     assert it.messages[2] is HISTORY.messages[2]
 
 
+def test_edits_last_for_one_call_even_with_no_instructions():
+    def edit(context, request):
+        request.config.system_instruction += "Be kind."
+        request.contents[0].parts[0].text += "!"
+
+    layer = adk_callbacks(before_model_callback=edit).model
+    for _ in range(2):
+        assert probe(layer, REQUEST).reached == [ModelRequest([Message.user("hi!")], "Be kind.")]
+
+
 def test_a_value_that_is_no_dict_is_shown_under_result():
     seen, request = [], ModelRequest([Message.tool(ToolResult(3, name="add"))])
     hooks = adk_callbacks(before_model_callback=lambda _, it: seen.append(it.contents[0].parts[0]))

@@ -17,6 +17,12 @@ from tests.pipeline.callbacks.running import ADD, add, every_way
 IDS = {"user_id": "u", "session_id": "s"}
 
 
+@pytest.fixture(params=["memory", "sqlite"])
+def store(request, tmp_path):
+    """One store that never waits, and one that does."""
+    return f"sqlite:///{tmp_path}/db" if request.param == "sqlite" else None
+
+
 def runner_for(*fns, times=1, store=None, **callbacks):
     """An agent that calls all these tools at once, and then says "done"."""
     calls = [ToolCall(fn.__name__) for fn in fns] * times
@@ -71,8 +77,7 @@ def test_writes_become_effects():
 
 
 @pytest.mark.scenario(20)
-@pytest.mark.parametrize("stored", [False, True])
-async def test_parallel_tools_lose_no_write(stored, tmp_path):
+async def test_parallel_tools_lose_no_write(store):
     def slow(tool_context):
         count = tool_context.state.get("slow", 0)
         time.sleep(0.002)
@@ -86,7 +91,6 @@ async def test_parallel_tools_lose_no_write(stored, tmp_path):
     async def native(ctx):
         await ctx.apply(Append("items", "native"))
 
-    store = f"sqlite:///{tmp_path}/db" if stored else None
     async with runner_for(slow, quick, native, times=5, store=store) as runner:
         _, state = await ran(runner)
     assert (state["slow"], state["quick"]) == (5, 5)
@@ -123,7 +127,7 @@ def test_a_value_that_cannot_be_stored_is_refused():
     assert (seen.reached, type(seen.result.failure().cause)) == ([], TypeError)
 
 
-async def test_artifacts_are_saved_awaited_or_not():
+async def test_artifacts_are_saved_awaited_or_not(store):
     note = types.Part(text="note")
 
     def plain(tool_context):
@@ -149,6 +153,7 @@ async def test_artifacts_are_saved_awaited_or_not():
         plain,
         forgetful,
         careful,
+        store=store,
         before_agent_callback=lambda context: context.save_artifact("early", note) and None,
         after_agent_callback=lambda context: listed.extend(context.list_artifacts()),
     )
