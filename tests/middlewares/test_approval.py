@@ -1,7 +1,7 @@
 import pytest
 from attrs import evolve
 
-from middlewares import approval, authorize, check_args, fallback, redact, retry
+from middlewares import approval, authorize, check_args, fallback, mask, redact, retry
 from pipeline import (
     Agent,
     Approve,
@@ -14,12 +14,14 @@ from pipeline import (
     Paused,
     Reject,
     Runner,
+    Sequential,
     ToolCall,
     before,
     when,
 )
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import assert_valid, history, results_in
+from tests.pipeline.agents.test_many_agents import PARENTS
 from tests.pipeline.samples import SIGNED
 from tests.pipeline.stores import workers
 
@@ -164,7 +166,7 @@ async def test_parallel_calls_are_answered_in_reverse(worker, paid):
 async def test_a_pause_is_neither_retried_nor_a_reason_to_fall_back(worker, paid):
     asked, spare, model = [], Scripted("spare"), Scripted(PAY, "ok")
     ask = when(lambda ctx, call: asked.append(call) or True, approval(["pay"]))
-    layers = {"model": [retry(), fallback(spare)], "tool": [retry(on=[Exception]), ask]}
+    layers = {"model": [retry(), fallback(spare)], "tool": [retry(errors=Exception), ask]}
     (pending,) = await paused(worker(model, **layers))
     assert len(asked) == len(model.requests) == 1
     assert (await worker(model, **layers).resume({pending.id: Approve()})).unwrap().text == "ok"
@@ -191,6 +193,32 @@ async def test_only_the_edited_call_runs_and_the_model_is_told(worker, paid):
     (result,) = results_in(model.requests[0].messages)
     assert paid == ["B"] and result.value["arguments"] == {"to": "B"}
     assert "person changed" in result.value["note"]
+
+
+@pytest.mark.parametrize("path", PARENTS)
+async def test_a_nested_call_resumes_from_storage(sqlite_url, tmp_path, path):
+    def pay(to: str):
+        workers.note(tmp_path / "ledger", to)
+
+    first = Agent("first", model=Scripted("one"))
+    payer = Agent("payer", model=Scripted(PAY, "two"), tools=[pay])
+    root, hooks = PARENTS[path](Sequential("b", [first, payer])), Hooks(tool=[approval(["pay"])])
+    (pending,) = await paused(Runner(root, hooks=hooks, store=sqlite_url))
+    runner = Runner(root, hooks=hooks, store=sqlite_url)
+    assert (await runner.resume({pending.id: Approve()})).unwrap().status == "done"
+    assert workers.lines(tmp_path / "ledger") == ["A"] and len(first.model.requests) == 1
+    assert_valid(await history(runner))
+
+
+async def test_a_reviewer_sees_what_mask_hides_from_the_model(worker, paid):
+    def masked(model):
+        return worker(model, model=mask().model)
+
+    asking = Scripted(lambda request: ToolCall("pay", {"to": request.messages[-1].text}))
+    (pending,) = (await masked(asking).run("bob@example.com")).unwrap().pending
+    assert pending.call.args == {"to": "bob@example.com"}
+    await masked(told := Scripted("ok")).resume({pending.id: Edit({"to": "eve@example.com"})})
+    assert paid == ["eve@example.com"] and "@example.com" not in repr(told.requests[0].messages)
 
 
 async def test_an_id_decides_nothing_in_another_session(worker, paid):
