@@ -1,6 +1,7 @@
 """One of a host's model or tool calls, through a stack. Each adapter adds only the translation."""
 
 from collections.abc import Awaitable, Callable
+from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from attrs import evolve
@@ -99,6 +100,10 @@ class HostCall(HostRun):
         match answer.outcome:
             case Failure(Blocked(message)):
                 self.note("refusal", message)
+                # A host may resume a turn, whose tools then ran in an earlier invocation.
+                turn = takewhile(lambda it: it.role != "user", reversed(request.messages))
+                if any(not result.is_error for it in turn for result in it.tool_results):
+                    self.write(TOOL_RAN)
             case Failure(failure) if not answer.untouched:
                 raise _raised(failure)
         return answer

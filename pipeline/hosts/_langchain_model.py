@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from attrs import evolve
@@ -82,9 +81,7 @@ async def call_model(call: HostCall, hooks: Hooks, given: Request, handler: Any)
         )
         update: dict[str, Any] = {CHANNEL: packed(call.effects)} if call.effects else {}
         if isinstance(outcome, Failure):
-            turn = takewhile(lambda it: it.role != "user", reversed(request.messages))
-            ran = any(not result.is_error for it in turn for result in it.tool_results)
-            marked = {BLOCKED: call.forgettable and not ran}
+            marked = {BLOCKED: call.forgettable}
             refusal = AIMessage(outcome.failure().message, id=new_id(), response_metadata=marked)
             response, streaming = Response([refusal]), False
             update["jump_to"] = "end"  # Or the agent would ask again for a structured answer.

@@ -12,10 +12,14 @@ from langchain_core.callbacks import AsyncCallbackHandler, AsyncCallbackManager,
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.pregel.protocol import StreamProtocol
+from langgraph.runtime import Runtime
 
 from pipeline.events import TextChunk
+from pipeline.frozen import thaw
+from pipeline.messages import ToolCall
 from pipeline.run import new_id
 
 
@@ -42,16 +46,38 @@ class Audience:
         manager.set_handlers(handlers)
         return manager
 
-    def unheard(self, *own: BaseCallbackHandler) -> RunnableConfig:
+    def unheard(self, *own: BaseCallbackHandler, writer: Any = None) -> RunnableConfig:
         """The config for the real call. A graph that runs inside it does not stream either."""
-        configurable = self._config.get("configurable", {})
-        return {
-            **self._config,
-            "callbacks": self._only([*filter(self._is_ambient, self._all.handlers), *own]),
-            "configurable": {
-                key: it for key, it in configurable.items() if not isinstance(it, StreamProtocol)
-            },
+        configurable = {
+            key: it.override(stream_writer=writer) if writer and isinstance(it, Runtime) else it
+            for key, it in self._config.get("configurable", {}).items()
+            if not isinstance(it, StreamProtocol)
         }
+        callbacks = self._only([*filter(self._is_ambient, self._all.handlers), *own])
+        return {**self._config, "callbacks": callbacks, "configurable": configurable}
+
+
+async def retold(
+    config: RunnableConfig, call: ToolCall, writer: Any, run: Callable[[], Awaitable[Any]]
+) -> Any:
+    """Run a tool call unheard, and tell the audience of its start and of what `run` gives."""
+    audience, heard = Audience(config), config.copy()
+    told = await audience.manager.on_tool_start(
+        {"name": call.name}, str(call.args), inputs=thaw(call.args), tool_call_id=call.id
+    )
+    # LangGraph gives the tool this very dict, which it made for this call alone.
+    config.update(audience.unheard(writer=writer))
+    token = var_child_runnable_config.set(config.copy())
+    try:
+        output = await run()
+    except BaseException as error:
+        await told.on_tool_error(error)
+        raise
+    finally:
+        var_child_runnable_config.reset(token)
+        config.update(heard)
+    await told.on_tool_end(output)
+    return output
 
 
 class Tap(AsyncCallbackHandler):

@@ -6,7 +6,6 @@ from typing import Any
 
 from attrs import evolve
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.config import get_config
@@ -20,7 +19,7 @@ from pipeline.hooks import Hooks
 from pipeline.hosts._calls import TOOL_RAN, HostCall, declared_only
 from pipeline.hosts._langchain_messages import as_json, from_result, to_result
 from pipeline.hosts._langchain_state import CHANNEL, packed
-from pipeline.hosts._langchain_streams import Audience
+from pipeline.hosts._langchain_streams import retold
 from pipeline.hosts._state import Beside
 from pipeline.layer import Outcome
 from pipeline.messages import ToolCall, ToolResult
@@ -51,16 +50,18 @@ def described(tool: BaseTool | dict[str, Any] | None) -> Tool | None:
 async def call_tool(call: HostCall, hooks: Hooks, given: ToolCallRequest, handler: Any) -> Any:
     """What `wrap_tool_call` returns. `handler` takes a context and a request."""
     asked = ToolCall(given.tool_call["name"], given.tool_call["args"], given.tool_call["id"] or "")
-    config = given.runtime.config
-    audience, heard = Audience(config), config.copy()
+    config, written = given.runtime.config, list[Any]()
+    # No layer sees what a tool writes to the `custom` stream, so that waits for their verdict.
+    writer = written.append if hooks.tool else given.runtime.stream_writer
 
     async def run(ctx: Context, edited: ToolCall) -> tuple[Outcome[ToolResult], Any]:
+        written.clear()
         tools = {tool.name: tool for tool in given.runtime.tools}
         request = replace(
             given,
             tool_call={**given.tool_call, "name": edited.name, "args": thaw(edited.args)},
             tool=given.tool if edited.name == asked.name else tools.get(edited.name),
-            runtime=replace(given.runtime, config=config.copy()),
+            runtime=replace(given.runtime, config=config.copy(), stream_writer=writer),
         )
         native = await handler(ctx, request)
         message = _answer_in(native, asked.id)
@@ -70,32 +71,17 @@ async def call_tool(call: HostCall, hooks: Hooks, given: ToolCallRequest, handle
         tool = described(given.tool)
         result, native, untouched = await call.tool(hooks, agent_name(), tool, asked, run)
         if untouched:
+            for item in written:
+                given.runtime.stream_writer(item)
             return native
         new = to_result(evolve(result, name=asked.name, call_id=asked.id))
         old = _answer_in(native, asked.id)
         return _replaced(native, old, _edited(old, new)) if old else new
 
-    if hooks.tool:
-        told = await audience.manager.on_tool_start(
-            {"name": asked.name}, str(asked.args), inputs=thaw(asked.args), tool_call_id=asked.id
-        )
-        config.update(audience.unheard())  # The handler has this very dict, made for this call.
-        token = var_child_runnable_config.set(config.copy())
-        try:
-            output = await through()
-        except BaseException as error:
-            await told.on_tool_error(error)
-            raise
-        finally:
-            var_child_runnable_config.reset(token)
-            config.update(heard)
-        await told.on_tool_end(output)
-    else:
-        output = await through()
+    output = await (retold(config, asked, writer, through) if hooks.tool else through())
     # A result that is no error shows that its tool ran, so it can stay a plain message.
-    if not call.effects or (
-        call.effects == [TOOL_RAN] and getattr(output, "status", "") == "success"
-    ):
+    succeeded = isinstance(output, ToolMessage) and output.status == "success"
+    if call.effects in ([], [TOOL_RAN] * succeeded):
         return output
     update = {CHANNEL: packed(call.effects)}
     if isinstance(output, ToolMessage):

@@ -6,6 +6,7 @@ pytest.importorskip("google.adk")
 
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.agents.langgraph_agent import LangGraphAgent
+from google.adk.code_executors import BuiltInCodeExecutor
 from google.adk.models import Gemini, LlmResponse
 from google.adk.tools import AgentTool, BaseTool, LongRunningFunctionTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
@@ -13,7 +14,7 @@ from google.adk.workflow import Workflow
 from google.genai import types
 
 from middlewares import authorize, cache, guardrail, redact
-from pipeline import Add, Artifact, Hooks, ToolCall, observe
+from pipeline import Add, Artifact, Hooks, HookWarning, ToolCall, observe
 from pipeline.hosts.adk import wrap
 from tests.helpers import ADDRESS, passing
 from tests.loopback import Loopback
@@ -251,5 +252,7 @@ def test_what_the_hooks_could_not_reach_is_refused():
     flow = Workflow(name="flow", description="A flow.", edges=[("START", agent_for(Script(), "b"))])
     with pytest.raises(ValueError, match="workflow 'flow'"):
         wrap(agent_for(Script(), tools=[flow]), PASSING)
+    with pytest.warns(HookWarning, match="no tool call"):
+        wrap(agent_for(Script(), code_executor=BuiltInCodeExecutor()), PASSING)
     with pytest.raises(ValueError, match="task agent"):
         wrap(agent_for(Script(), sub_agents=[agent_for(Script(), "b", mode="task")]), PASSING)

@@ -13,6 +13,7 @@ from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_stream_writer
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 from returns.result import Success
@@ -57,6 +58,8 @@ def look_up() -> tuple:
 @tool("look_up")
 def commanding(runtime: ToolRuntime) -> Command:
     """Find the contact, and answer with a command."""
+    runtime.stream_writer(ADDRESS)
+    get_stream_writer()(ADDRESS)
     found = ToolMessage(f"Found {ADDRESS}.", tool_call_id=runtime.tool_call_id)
     return Command(update={"messages": [found]})
 
@@ -137,6 +140,11 @@ def test_updates_keep_their_shape(writes):
     _, *steps = agent.stream(saying("hi"), stream_mode="updates")
     kinds = [update["messages"][-1].type for step in steps for update in step.values()]
     assert kinds == ["ai", "tool", "ai"]
+
+
+def test_a_tools_own_writes_go_out_if_its_result_is_unchanged():
+    agent = agent_for(Script(ToolCall("look_up"), "ok"), PASSING, [commanding])
+    assert list(agent.stream(saying("hi"), stream_mode="custom")) == [ADDRESS, ADDRESS]
 
 
 def test_usage_is_counted_once():
