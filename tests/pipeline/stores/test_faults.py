@@ -149,6 +149,15 @@ async def test_a_run_that_has_lost_its_lock_cannot_write_over_the_next(postgres_
     assert [it.text for it in await history(other)] == ["pay A", "second", "ok"]
 
 
+async def test_a_run_stores_nothing_once_its_session_has_changed_under_it(database_url, ledger):
+    async def overtaken(ctx, request, next):
+        execute(database_url, "UPDATE hookstack_sessions SET revision = 1")
+        return await next(ctx, request)
+
+    result = await bank(database_url, ledger, model=[overtaken]).run("pay A")
+    assert isinstance(result.failure(), Conflict) and lines(ledger) == []
+
+
 async def test_more_runs_than_postgres_has_connections_go_on_at_once(postgres_url, ledger):
     barrier = asyncio.Barrier(150)
 
