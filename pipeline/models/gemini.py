@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -14,18 +14,13 @@ from pydantic import ValidationError
 from returns.result import Failure
 
 from pipeline.failures import ModelError
-from pipeline.messages import Message, Thought
-from pipeline.models.base import NUDGE, TIMEOUT, BuiltIn, Pieces, each_once, own_settings
+from pipeline.models.base import TIMEOUT, BuiltIn, Pieces, own_settings
 from pipeline.models.gemini_errors import failure_of
 from pipeline.models.gemini_format import Config, to_config
-from pipeline.models.gemini_parts import KEY, to_content
+from pipeline.models.gemini_history import history
 from pipeline.models.gemini_responses import from_response, is_withheld, merge, text_of, usage_of
 from pipeline.models.hosted import PerLoop, checked_key, checked_url
 from pipeline.payloads import ModelRequest
-
-# Gemini wants a signature on a step's first call, and takes this on one that it did not make.
-_UNSIGNED = b"skip_thought_signature_validator"
-_NUDGE = to_content(Message.user(NUDGE))
 
 
 class Gemini(BuiltIn):
@@ -58,7 +53,7 @@ class Gemini(BuiltIn):
         timeout: float | None = TIMEOUT,
     ) -> None:
         super().__init__(name, timeout)
-        self._key = checked_key(api_key)
+        self._key, self._extra_body = checked_key(api_key), None
         cloud = {"project": project, "location": location, "credentials": credentials}
         if vertexai is None and any(cloud.values()):
             vertexai = True
@@ -68,31 +63,43 @@ class Gemini(BuiltIn):
         elif api_key or base_url or vertexai:
             raise ValueError("With `client`, set the key, the URL and Vertex on that client.")
         else:
-            self._key = getattr(getattr(client, "_api_client", None), "api_key", None)
+            inner = client._api_client  # The SDK has no public way to read either.
+            self._key, self._extra_body = inner.api_key, inner._http_options.extra_body
             self._clients = PerLoop(partial(_borrow, client))
 
     async def _answer(self, request: ModelRequest, streamed: bool) -> Pieces:
         models = (await self._clients.get()).aio.models
-        contents = _framed(_contents(request.messages))
-        ask = partial(_ask, models, self.name, _config(request), streamed)
-        for last_try in (False, True):
+        config = _config(request)
+        for signed in (True, False):
+            call = self._call(config, history(request.messages, signed=signed))
             try:
-                async with aclosing(ask(contents)) as pieces:
+                async with aclosing(_ask(models, call, streamed)) as pieces:
                     async for piece in pieces:
                         yield piece
                 return
             except errors.ClientError as error:
-                if last_try or not _refuses_signatures(error):
-                    raise
                 # Those of another model or key would be refused on every later turn too.
-                contents = [_signed(_unsigned(content)) for content in contents]
+                if not (signed and _refuses_signatures(error)):
+                    raise
+
+    def _call(self, config: Config, contents: list[Mapping[str, Any]]) -> dict[str, Any]:
+        """The SDK's arguments. It insists on some `contents`, which `extra_body` then replaces."""
+        options = config.http_options or types.HttpOptions()
+        theirs = self._extra_body if options.extra_body is None else options.extra_body
+        options = options.model_copy(
+            update={"extra_body": {"contents": contents, **(theirs or {})}}
+        )
+        return {
+            "model": self.name,
+            "contents": types.Content.model_validate(contents[-1]),
+            "config": config.model_copy(update={"http_options": options}),
+        }
 
     def _explain(self, error: Exception) -> ModelError:
         return failure_of(error, self._key or _key_from_environment())
 
 
-async def _ask(models: Any, name: str, config: Config, streamed: bool, contents: object) -> Pieces:
-    call = {"model": name, "contents": contents, "config": config}
+async def _ask(models: Any, call: dict[str, Any], streamed: bool) -> Pieces:
     if streamed:
         chunks, stream = [], await models.generate_content_stream(**call)
         try:
@@ -158,38 +165,6 @@ def _config(request: ModelRequest) -> Config:
     except ValidationError as error:  # Its own message quotes the values.
         fields = sorted({".".join(map(str, it["loc"])) for it in error.errors()})
         raise ModelError(f"Gemini cannot take what was given for {', '.join(fields)}.") from None
-
-
-def _sendable(message: Message) -> Iterator[types.Content]:
-    """The message without another provider's thoughts or empty text, if anything is left."""
-    parts = [
-        part
-        for part in message.parts
-        if KEY in getattr(part, "provider", ()) or (part and not isinstance(part, Thought))
-    ]
-    if (content := to_content(evolve(message, parts=parts))).parts:
-        yield _signed(content)
-
-
-_contents = each_once(_sendable)
-
-
-def _framed(contents: list[types.Content]) -> list[types.Content]:
-    """Gemini wants the user to speak first and last."""
-    before = [_NUDGE] if not contents or contents[0].role == "model" else []
-    after = [_NUDGE] if contents and contents[-1].role == "model" else []
-    return before + contents + after
-
-
-def _signed(new: types.Content) -> types.Content:
-    if first := next((part for part in new.parts or () if part.function_call), None):
-        first.thought_signature = first.thought_signature or _UNSIGNED
-    return new
-
-
-def _unsigned(content: types.Content) -> types.Content:
-    parts = [part.model_copy(update={"thought_signature": None}) for part in content.parts or ()]
-    return types.Content(role=content.role, parts=[part for part in parts if part.text != ""])
 
 
 def _refuses_signatures(error: errors.ClientError) -> bool:

@@ -1,4 +1,4 @@
-"""Requests and responses to and from google-genai's types. Importing this imports the SDK.
+"""Requests to and from google-genai's types. Importing this imports the SDK.
 
 `from_x` gives our value and `to_x` gives theirs. Each takes `like`, the value that its input was
 converted from, so that after a round trip whatever was not edited is exactly as it was.
@@ -16,32 +16,9 @@ from pipeline.failures import ToolError
 from pipeline.frozen import EMPTY, thaw
 from pipeline.layer import Outcome
 from pipeline.messages import ToolCall
-from pipeline.models.gemini_parts import (
-    dump,
-    from_content,
-    from_contents,
-    from_part,
-    to_content,
-    to_part,
-)
-from pipeline.models.gemini_responses import from_response, merge, text_of, to_response, usage_of
+from pipeline.models.gemini_parts import dump, from_contents
+from pipeline.models.gemini_parts import to_content as to_content
 from pipeline.payloads import ModelRequest, Tool
-
-__all__ = [
-    "from_content",
-    "from_contents",
-    "from_part",
-    "from_request",
-    "from_response",
-    "merge",
-    "text_of",
-    "to_config",
-    "to_content",
-    "to_part",
-    "to_request",
-    "to_response",
-    "usage_of",
-]
 
 Config = types.GenerateContentConfig
 
@@ -80,13 +57,6 @@ def from_request(
         if getattr(request, name) == getattr(before, name)
     }
     return evolve(request, tools=[own.get(tool, tool) for tool in request.tools], **unedited)
-
-
-def to_request(
-    request: ModelRequest, like: Config | None = None
-) -> tuple[list[types.Content], Config]:
-    """The `contents` and `config` of a call to `generate_content`."""
-    return [to_content(message) for message in request.messages], to_config(request, like)
 
 
 def to_config(request: ModelRequest, like: Config | None = None) -> Config:

@@ -19,7 +19,9 @@ from pipeline import (
     ToolResult,
     Usage,
 )
-from pipeline.models import gemini_format as g
+from pipeline.models.gemini_format import from_request, to_config
+from pipeline.models.gemini_parts import from_content, to_content
+from pipeline.models.gemini_responses import from_response, merge, text_of, to_response
 
 SIGNATURE = b"\xff\xfe\x00signed"
 PARTS = [
@@ -67,7 +69,7 @@ def response(*parts, finish="STOP", **fields):
 @pytest.mark.parametrize("role", ["user", "model", None])
 def test_a_content_comes_back_identical(fields, role):
     content = t.Content(role=role, parts=[t.Part(**fields)])
-    assert g.to_content(g.from_content(content)) == content
+    assert to_content(from_content(content)) == content
 
 
 def test_a_message_comes_back_identical():
@@ -76,17 +78,17 @@ def test_a_message_comes_back_identical():
         Message.model("a", ToolCall("f", {"a": 1}, "1")),
         Message.tool(ToolResult({"error": 1}, name="f"), ToolResult("no", is_error=True)),
     ]:
-        assert g.from_content(g.to_content(message)) == message
+        assert from_content(to_content(message)) == message
 
 
 def test_another_providers_data_is_not_written_and_survives_an_edit():
     other = {"other": {"id": 1}}
     message = Message.model(Opaque(other), Thought("hm", other), Text("a", other), "b")
-    content = g.to_content(message)
+    content = to_content(message)
     assert "other" not in content.model_dump_json()
-    assert g.from_content(content, message) is message
+    assert from_content(content, message) is message
     content.parts[-1].text = "c"
-    edited = g.from_content(content, message)
+    edited = from_content(content, message)
     assert edited.parts == (*message.parts[:3], "c")
     assert edited.parts[2].provider == other
 
@@ -101,15 +103,15 @@ def test_a_config_changes_only_where_it_was_edited():
         seed=1,
         http_options={"headers": {"key": "secret"}},
     )
-    request = g.from_request("m", [], config)
+    request = from_request("m", [], config)
     assert request.instructions == "a\n\nb"
     assert [tool.name for tool in request.tools] == ["f", "weather"]
     assert request.tools[0].schema == {"type": "object"}
     assert request.output_schema == City.model_json_schema()
     assert request.settings == {"temperature": 0.5, "seed": 1}
-    assert g.to_config(request, config) == config
+    assert to_config(request, config) == config
 
-    edited = g.to_config(evolve(request, provider_tools=[], settings={"seed": 2}), config)
+    edited = to_config(evolve(request, provider_tools=[], settings={"seed": 2}), config)
     tools = [t.Tool(function_declarations=[declared]), weather]
     assert edited == config.model_copy(update={"tools": tools, "temperature": None, "seed": 2})
 
@@ -117,10 +119,10 @@ def test_a_config_changes_only_where_it_was_edited():
 def test_a_request_changes_only_where_it_was_edited():
     tool = Tool("f", "Does f.", {"type": "object"}, print, metadata={"a": 1})
     request = ModelRequest([Message.user("a")], "Be.", [tool], {"type": "object"}, "m", {"n": 1})
-    contents, config = g.to_request(request)
-    assert g.from_request("m", contents, config, request) == request
+    contents, config = [to_content(it) for it in request.messages], to_config(request)
+    assert from_request("m", contents, config, request) == request
     config.system_instruction += " Brief."
-    assert g.from_request("m", contents, config, request) == evolve(
+    assert from_request("m", contents, config, request) == evolve(
         request, instructions="Be. Brief."
     )
 
@@ -129,19 +131,19 @@ def test_a_response_changes_only_where_it_was_edited():
     counts = {"prompt_token_count": 3, "thoughts_token_count": 2}
     original = response(PARTS[0], PARTS[7], usage_metadata=counts, response_id="r")
     original.parsed = {"text": "hi"}
-    result = g.from_response(original)
+    result = from_response(original)
     assert result.unwrap().usage == Usage(3, 2)
-    assert g.to_response(result, original) is original
-    edited = g.to_response(result.map(lambda it: it.map_text(str.upper)), original)
+    assert to_response(result, original) is original
+    edited = to_response(result.map(lambda it: it.map_text(str.upper)), original)
     assert edited == response({"text": "HI"}, PARTS[7], usage_metadata=counts, response_id="r")
 
 
 def test_our_results_as_responses():
     ours = ModelResponse("a", Usage(1, 2), "length")
-    assert g.from_response(g.to_response(Success(ours))) == Success(ours)
-    assert g.text_of(g.to_response(Failure(Blocked("No.")))) == "No."
+    assert from_response(to_response(Success(ours))) == Success(ours)
+    assert text_of(to_response(Failure(Blocked("No.")))) == "No."
     with pytest.raises(ModelError):
-        g.to_response(Failure(ModelError("Down.")))
+        to_response(Failure(ModelError("Down.")))
 
 
 def test_chunks_join_but_signed_parts_stay_apart():
@@ -151,5 +153,5 @@ def test_chunks_join_but_signed_parts_stay_apart():
         response(PARTS[0], PARTS[2], PARTS[1], usage_metadata={"prompt_token_count": 4}),
     ]
     parts = {"text": "hmhm", "thought": True}, {"text": "hihi"}, PARTS[2]
-    assert g.merge(chunks) == response(*parts, usage_metadata={"prompt_token_count": 4})
-    assert g.from_response(g.merge(chunks[:2]), streamed=True).failure().retryable
+    assert merge(chunks) == response(*parts, usage_metadata={"prompt_token_count": 4})
+    assert from_response(merge(chunks[:2]), streamed=True).failure().retryable

@@ -33,6 +33,14 @@ async def test_an_answer_is_the_same_streamed_or_not(it):
     assert (streamed, chunks) == (whole, ["Grüß", " dich"])
 
 
+async def test_a_comment_in_a_stream_never_gives_half_an_answer(it):
+    answer, chunks, _ = await ask(it, Reply(events=[it.chunk("a"), b": ping\n\n", it.last("b")]))
+    if it is Google:  # Its SDK takes the comment for JSON.
+        assert (answer.retryable, chunks) == (True, ["a"]) and "malformed" in answer.message
+    else:
+        assert (answer.text, chunks) == ("ab", ["a", "b"])
+
+
 async def test_a_run_counts_a_call_once(it):
     with Loopback(Reply(events=[it.chunk("a"), it.last("b")])) as server:
         chunks, result = await drain(runner_for(it.model(server)).stream("hi"))
