@@ -5,7 +5,8 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent import futures
-from contextvars import copy_context
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from functools import cache
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from pipeline.context import Context
 
 T = TypeVar("T")
 MAX_TOOL_THREADS = 64
+# A tool may block on a run of its own, whose tools must not wait for that tool's thread.
+_nesting = ContextVar("hookstack_thread_nesting", default=0)
 
 
 def is_async(fn: object) -> bool:
@@ -65,12 +68,14 @@ async def on_thread(fn: Callable[[BlockingContext], Any], ctx: Context) -> Any:
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
     def call() -> Any:
+        _nesting.set(_nesting.get() + 1)
         try:
             return fn(BlockingContext(ctx, wait))
-        except StopIteration as error:  # A future cannot hold one.
-            raise RuntimeError("The function raised StopIteration.") from error
+        except (StopIteration, SystemExit) as error:  # Either would break the event loop.
+            raise RuntimeError(f"The function raised {type(error).__name__}.") from error
 
-    return await resolved(await loop.run_in_executor(_threads(), copy_context().run, call))
+    threads = _threads(_nesting.get())
+    return await resolved(await loop.run_in_executor(threads, copy_context().run, call))
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -93,12 +98,18 @@ _starting = threading.Lock()
 @cache
 def _background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="hookstack-loop", daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # The run that raised it passes it on.
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="hookstack-loop", daemon=True).start()
     return loop
 
 
 @cache
-def _threads() -> futures.Executor:
+def _threads(nesting: int) -> futures.Executor:
     # The loop's own pool is sized for CPU work, and would queue tools that only wait.
     return futures.ThreadPoolExecutor(MAX_TOOL_THREADS, "hookstack-tool")
 

@@ -24,6 +24,11 @@ def _wait(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return coroutine  # A plain `def` handed us on to async code, which awaits for itself.
 
 
+def blocking(ctx: Context) -> BlockingContext:
+    """The context for a function that `on_greenlet` calls."""
+    return BlockingContext(ctx, _wait)
+
+
 async def on_greenlet(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn` in this task, awaiting on its behalf whatever it blocks on."""
     bridge = _Bridge(fn)
@@ -50,6 +55,6 @@ def bridged(layer: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
         def blocking_next(ctx: BlockingContext | Context, payload: Any) -> Any:
             return _wait(next(ctx._ctx if isinstance(ctx, BlockingContext) else ctx, payload))
 
-        return on_greenlet(layer, BlockingContext(ctx, _wait), payload, blocking_next)
+        return on_greenlet(layer, blocking(ctx), payload, blocking_next)
 
     return run

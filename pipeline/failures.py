@@ -3,8 +3,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from attrs import asdict, field, frozen
 
@@ -31,7 +30,27 @@ class HookError(Exception):
         return self.message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **asdict(self, recurse=False)), ()
+        return _rebuilt, (type(self), _fields(self))
+
+
+E = TypeVar("E", bound=HookError)
+
+
+def amended(failure: E, **changes: Any) -> E:
+    """Like `evolve`, but a user's subclass may have an `__init__` of its own."""
+    return _rebuilt(type(failure), _fields(failure) | changes)
+
+
+def _fields(failure: HookError) -> dict[str, Any]:
+    return asdict(failure, recurse=False) | vars(failure)
+
+
+def _rebuilt(kind: type[E], fields: dict[str, Any]) -> E:
+    failure = kind.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(failure, name, value)
+    failure.__cause__ = failure.cause
+    return failure
 
 
 @frozen(auto_exc=False)

@@ -87,10 +87,7 @@ def _freeze(value: Any, depth: int, room: list[int]) -> Any:
     else:
         return value if kind in _SHARED else _freeze(_as_json(value), depth, room)
     if room[0] < 0:
-        raise LimitExceeded(
-            f"A value is over the limit of {MAX_SIZE:,} characters or {MAX_SIZE // ITEM_SIZE:,} "
-            "items. Keep large data in an artifact, and pass its name."
-        )
+        raise _too_large()
     if kind is str:
         return value
     if not depth:
@@ -102,10 +99,20 @@ def _freeze(value: Any, depth: int, room: list[int]) -> Any:
     items = {}
     for key, item in value.items():
         name = key if type(key) is str else as_text(freeze(key))
+        room[0] -= len(name)
+        if room[0] < 0:
+            raise _too_large()
         if name in items:
             raise TypeError("Two keys of a dict are the same once written as text. Rename one.")
         items[name] = item if type(item) in _SHARED else _freeze(item, depth - 1, room)
     return FrozenDict(items)
+
+
+def _too_large() -> LimitExceeded:
+    return LimitExceeded(
+        f"A value is over the limit of {MAX_SIZE:,} characters or {MAX_SIZE // ITEM_SIZE:,} "
+        "items. Keep large data in an artifact, and pass its name."
+    )
 
 
 def _as_json(value: object) -> object:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from returns.result import Failure, Success
 
-from pipeline.blocking import resolved
+from pipeline.blocking import is_async, resolved
 from pipeline.context import Context
 from pipeline.failures import Cancelled, Crashed, HookError
 from pipeline.frozen import FrozenDict
@@ -36,6 +36,15 @@ def _name(lift: str, *functions: Callable[..., Any] | None) -> str:
     return f"{lift}({', '.join(map(name_of, given))})"
 
 
+def _awaitable(fn: Small[P, T]) -> Callable[[Context, P], Awaitable[T]]:
+    """`fn`, to be awaited. A plain `def` gets a `ctx` that blocks, as a plain layer does."""
+    if is_async(fn):
+        return fn  # type: ignore[return-value]
+    from pipeline.bridge import blocking, on_greenlet
+
+    return lambda ctx, value: on_greenlet(fn, blocking(ctx), value)
+
+
 def _crash(name: str, got: object, expected: str) -> Outcome[Any]:
     message = f"{name} returned {type(got).__name__}. Expected {expected}."
     return Failure(Crashed(message, layer=name))
@@ -43,10 +52,10 @@ def _crash(name: str, got: object, expected: str) -> Outcome[Any]:
 
 def before(fn: Small[P, P]) -> Layer[P, Any]:
     """A layer that passes on `fn(ctx, payload)` in place of the payload."""
-    name = _name("before", fn)
+    name, edit = _name("before", fn), _awaitable(fn)
 
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
-        edited = await resolved(fn(ctx, payload))
+        edited = await edit(ctx, payload)
         if not isinstance(edited, type(payload)):
             return _crash(name, edited, f"the {type(payload).__name__}, edited or not")
         return await next(ctx, edited)
@@ -56,12 +65,13 @@ def before(fn: Small[P, P]) -> Layer[P, Any]:
 
 def after(fn: Small[R, R]) -> Layer[Any, R]:
     """A layer that returns `fn(ctx, value)` in place of a successful value. It buffers."""
+    edit = _awaitable(fn)
 
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         result = await next(ctx, payload)
         if isinstance(result, Failure):
             return result
-        return Success(await resolved(fn(ctx, result.unwrap())))
+        return Success(await edit(ctx, result.unwrap()))
 
     return Layer(layer, _name("after", fn))
 
@@ -71,10 +81,10 @@ def guard(fn: Small[P, HookError | Outcome[Any] | None]) -> Layer[P, Any]:
 
     A bool is a crash: it could mean "allowed" as well as "forbidden".
     """
-    name = _name("guard", fn)
+    name, judge = _name("guard", fn), _awaitable(fn)
 
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
-        match await resolved(fn(ctx, payload)):
+        match await judge(ctx, payload):
             case None:
                 return await next(ctx, payload)
             case HookError() as refusal:
@@ -96,22 +106,26 @@ def observe(
     A cancelled call ends with `Failure(Cancelled)`. What an observer raises is logged.
     """
     name = _name("observe", before, after)
+    on_start = _awaitable(before) if before else None
+    on_end = _awaitable(after) if after else None
 
-    async def tell(fn: Small[T, object] | None, ctx: Context, value: T) -> None:
+    async def tell(
+        fn: Callable[..., Awaitable[object]] | None, ctx: Context, value: object
+    ) -> None:
         try:
             if fn is not None:
-                await resolved(fn(ctx.muted(), value))
+                await fn(ctx.muted(), value)
         except Exception as error:
             logger.warning("%r raised %s, which was ignored.", name, type(error).__name__)
 
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         result: Outcome[R] | None = None
         try:
-            await tell(before, ctx, payload)
+            await tell(on_start, ctx, payload)
             result = await next(ctx, payload)
             return result
         finally:
-            await tell(after, ctx, Failure(Cancelled("Cancelled.")) if result is None else result)
+            await tell(on_end, ctx, Failure(Cancelled("Cancelled.")) if result is None else result)
 
     return Layer(layer, name, streams=True, roles=frozenset({"observer"}))
 

@@ -1,10 +1,11 @@
 """A model is any handler of requests. This is what makes calling one safe and counted."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import evolve
 from returns.result import Failure, Success
 
+from pipeline.blocking import is_async, on_thread
 from pipeline.context import Context
 from pipeline.failures import ModelError
 from pipeline.layer import Handler, Outcome, name_of
@@ -29,9 +30,15 @@ def metered(model: Model) -> Model:
     return side_call
 
 
+def _off_the_loop(model: Any) -> Model:
+    return lambda ctx, request: on_thread(lambda ctx: model(ctx, request), ctx)
+
+
 def counted(model: Model) -> Model:
     """`model` as the innermost handler. One with `with_name` follows edits of `request.model`."""
     name, with_name = name_of(model), getattr(model, "with_name", None)
+    if not is_async(model):
+        model = _off_the_loop(model)
 
     async def call(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
         run = ctx._run

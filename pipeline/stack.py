@@ -78,8 +78,8 @@ def _link(
             result = await call(
                 ctx if channel is None or streams else _held_back(ctx, name), payload, next
             )
-            # This runs for every layer, so it avoids method calls such as `get` and `unwrap`.
-            expected = RESULT_TYPES[type(payload)] if type(payload) in RESULT_TYPES else object
+            # This runs for every layer, so it avoids the method calls `get` and `unwrap`.
+            expected = RESULT_TYPES[type(payload)] if type(payload) in RESULT_TYPES else object  # noqa: SIM401
             if type(result) is not Success or not isinstance(result._inner_value, expected):
                 return _failure(result, name, expected)
             if channel is not None and channel.forward is not None:

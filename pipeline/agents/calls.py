@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import evolve
 from returns.result import Failure, Success
 
-from pipeline.agents.journal import error_result
+from pipeline.agents.journal import HELD, WITHHELD, error_result
 from pipeline.agents.tools import runner_of
 from pipeline.agents.turn import first_failure, turn_of
 from pipeline.context import Context
@@ -88,7 +88,7 @@ async def _answer(
     else:
         outcome = await kit.tool(ctx, asked)
     if isinstance(decision, Reject) and not _is_fault(outcome):
-        outcome = _rejected(decision)  # Whatever a layer answered, or asked for again.
+        outcome = _rejected(ctx, decision)  # Whatever a layer answered, or asked for again.
 
     if type(outcome) is Success:
         result = outcome.unwrap()
@@ -114,12 +114,16 @@ def _told(failure: HookError) -> str:
     if isinstance(failure, Denied | ToolError):
         return failure.message or "The call was refused, or failed."
     if isinstance(failure, Blocked):
-        return "The call or its result was withheld by a policy."
+        return WITHHELD
     return "The run was stopped during this call, and it is not known whether it took effect."
 
 
-def _rejected(decision: Reject) -> Outcome[Any]:
-    return Failure(Denied(f"A person declined this call. {decision.reason}".strip()))
+def _rejected(ctx: Context, decision: Reject) -> Outcome[Any]:
+    ran = turn_of(ctx).journal.get((*ctx._path, HELD)) is not None
+    what = (
+        "The call ran, but a person withheld its result." if ran else "A person declined this call."
+    )
+    return Failure(Denied(f"{what} {decision.reason}".strip()))
 
 
 def _noting_edit(result: ToolResult, edit: Edit) -> ToolResult:
@@ -142,24 +146,31 @@ def dispatcher(tools: Sequence[Tool]) -> Handler[ToolCall, ToolResult]:
     async def tool(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
         turn = turn_of(ctx)
         if isinstance(decision := ctx.decision, Reject):
-            return _rejected(decision)
+            return _rejected(ctx, decision)
         if (run := runners.get(call.name)) is None:
             return Failure(ToolError(f"There is no tool named {call.name!r}."))
+        if held := turn.held(ctx._path, call):
+            turn.answers[ctx._path] = call, held
+            return Success(held)
         emit = turn.emit if turn.emit and not turn.frame_around(ctx).quiet else None
         if emit:
             await emit(ToolStarted(call.name, call.id, ctx.agent_name))
-        turn.tool_ran = True
-        result = await run(ctx, call)
-        if emit:
-            await emit(ToolFinished(call.name, call.id, ctx.agent_name, type(result) is Success))
-        return result
+        turn.tool_started, ok = True, False
+        try:
+            result = await run(ctx, call)
+            if ok := type(result) is Success:
+                turn.answers[ctx._path] = call, result.unwrap()
+            return result
+        finally:
+            if emit:
+                await emit(ToolFinished(call.name, call.id, ctx.agent_name, ok))
 
     return tool
 
 
 async def transfer(ctx: Context, handoff: Handoff) -> Outcome[Handoff]:
     """The innermost handler of the `handoff` stack."""
-    return _rejected(ctx.decision) if isinstance(ctx.decision, Reject) else Success(handoff)
+    return _rejected(ctx, ctx.decision) if isinstance(ctx.decision, Reject) else Success(handoff)
 
 
 async def _hand_off(

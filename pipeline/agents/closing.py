@@ -4,22 +4,41 @@ from attrs import evolve
 from returns.result import Failure, Success
 
 from pipeline.agents.flow import output_of, save_output
-from pipeline.agents.journal import transcript
+from pipeline.agents.journal import WITHHELD, transcript
 from pipeline.agents.turn import Turn
 from pipeline.context import Context
 from pipeline.events import TextChunk
-from pipeline.failures import Blocked, ModelError, Paused
+from pipeline.failures import Blocked, HookError, Paused
 from pipeline.layer import Outcome
-from pipeline.messages import Message, ToolCall
+from pipeline.messages import Message, ToolCall, ToolResult
 from pipeline.payloads import Reply
 from pipeline.stores.base import Pause
 
 
-async def commit(turn: Turn, *last: Message) -> None:
-    """Settle the turn's messages. A turn that never got past the `run` layers leaves no mark."""
-    if turn.entered:
+def _leaves_a_mark(turn: Turn) -> bool:
+    """Whether the turn got past the `run` layers, or decided a pause that one of them made."""
+    return turn.entered or bool(turn.pause and () in turn.pause.waiting and not turn.undecided)
+
+
+async def _commit(turn: Turn, *last: Message) -> None:
+    if _leaves_a_mark(turn):
         messages = transcript(turn.journal.steps, waiting=turn.undecided)
-        await turn.lease.commit(messages + last, turn.agent)
+        await turn.lease.commit(messages + last if turn.entered else messages, turn.agent)
+
+
+async def abandon(turn: Turn) -> None:
+    """Settle a turn that failed or was cancelled. A resume that did nothing stays paused."""
+    if turn.pause is None or turn.tool_started or _has_new_steps(turn):
+        await _commit(turn)
+    elif turn.entered:
+        await turn.lease.write((), turn.pause)
+
+
+def _has_new_steps(turn: Turn) -> bool:
+    old = {step.path for step in turn.lease.stored.journal}
+    return any(
+        it.audience == "history" and it.path not in old for it in turn.journal.steps.values()
+    )
 
 
 async def finish(
@@ -32,11 +51,14 @@ async def finish(
     if isinstance(failure, Paused):
         return await _paused(turn, message, failure)
     if not isinstance(failure, Blocked):
-        await commit(turn)
+        await abandon(turn)
         return result
     if turn.tool_ran:
-        await commit(turn)
-    elif turn.entered:
+        for path, value, audience in list(turn.journal.steps.values()):
+            if isinstance(value, ToolResult) and value.final:  # It was to be the reply.
+                turn.journal.note(path, evolve(value, value=WITHHELD, is_error=True), audience)
+        await _commit(turn)
+    elif _leaves_a_mark(turn):
         await turn.lease.commit((), turn.first_agent)
     if not ctx.delivered:
         await ctx.send(TextChunk(failure.message))
@@ -50,7 +72,7 @@ async def _replied(turn: Turn, result: Outcome[Reply]) -> Outcome[Reply]:
     said = reply.message
     if said.tool_calls:  # A layer put them there, and no result would ever follow.
         said = evolve(said, parts=[it for it in said.parts if not isinstance(it, ToolCall)])
-    await (commit(turn, said) if any(said.parts) else commit(turn))
+    await (_commit(turn, said) if any(said.parts) else _commit(turn))
     author = reply.agent_name if reply.agent_name in turn.agents else turn.agent
     try:
         output = output_of(turn, reply, author)
@@ -58,7 +80,7 @@ async def _replied(turn: Turn, result: Outcome[Reply]) -> Outcome[Reply]:
         for name in {author, turn.agent} if turn.entered else ():
             if turn.agents[name].output_key is not None:
                 await save_output(turn, name, reply)
-    except ModelError as error:
+    except HookError as error:
         return Failure(error)
     if output is None and reply.usage is turn.usage and reply.agent_name == author:
         return result

@@ -1,19 +1,26 @@
 """How control moves: into a turn, through an agent's stack, and on along its handoffs."""
 
+from collections.abc import Awaitable, Callable
+from typing import Any
+
 from returns.result import Failure, Success
 
-from pipeline.agents.journal import REPLY, TRANSFER, USER
+from pipeline.agents.journal import REPLY, TEMP_OUTPUT, TRANSFER, USER
 from pipeline.agents.turn import Frame, Turn, turn_of
 from pipeline.context import Context
-from pipeline.failures import LimitExceeded, ModelError
+from pipeline.failures import Blocked, HookError, LimitExceeded
 from pipeline.layer import Outcome
 from pipeline.messages import Message, ToolCall, ToolResult
+from pipeline.pauses import Reject
 from pipeline.payloads import AgentCall, Reply
 from pipeline.run import Path
-from pipeline.state import Set
+from pipeline.state import Set, scope_of
 from pipeline.stores.base import Transfer
 
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
+
+# What an agent or a workflow does, at a path and from a frame.
+Body = Callable[[Context, Path, Frame], Awaitable[Outcome[Reply]]]
 
 
 async def start(ctx: Context, message: Message) -> Outcome[Reply]:
@@ -21,12 +28,27 @@ async def start(ctx: Context, message: Message) -> Outcome[Reply]:
     turn = turn_of(ctx)
     if not isinstance(message, Message) or message.role != "user" or not message.parts:
         raise TypeError("A `run` layer must pass a user Message to `next`.")
+    if (refusal := rejection(ctx)) is not None:
+        return refusal
     path, earlier = turn.attempt(())
     turn.entered = True
     # This write also uses up the pause that is being resumed, before any decided call can run.
     await turn.journal.write(USER, message)
     frame = Frame((*turn.history, message, *earlier), message)
-    return await follow(ctx, turn.first_agent, path, frame, leading=True)
+    return _noted(turn, path, await follow(ctx, turn.first_agent, path, frame, leading=True))
+
+
+def rejection(ctx: Context) -> Outcome[Any] | None:
+    """The end of the turn, if a person rejected this call and its layers went on regardless."""
+    if ctx._run.verdicts and isinstance(decision := ctx.decision, Reject):
+        return Failure(Blocked(f"A person declined this request. {decision.reason}".strip()))
+    return None
+
+
+def _noted(turn: Turn, attempt: Path, result: Outcome[Reply]) -> Outcome[Reply]:
+    if type(result) is Success:
+        turn.succeeded.add(attempt)
+    return result
 
 
 async def follow(
@@ -54,11 +76,13 @@ async def follow(
             journal.note((*here, REPLY), reply.message)
             if transfer is not None:
                 journal.note((*here, TRANSFER), transfer)
-            elif agent.output_key is not None:
+            elif (key := agent.output_key) is not None:
                 try:
                     await save_output(turn, name, reply)
-                except ModelError as error:
+                except HookError as error:
                     return Failure(error)
+                if scope_of(key) == "temp":
+                    journal.note((*here, TEMP_OUTPUT), ToolResult(turn.state[key], name=key))
         else:
             result = Success(reply := Reply(said.text, message=said, agent_name=name))
             transfer = journal.get((*here, TRANSFER))
@@ -89,7 +113,7 @@ async def keep(ctx: Context, path: Path, message: Message) -> None:
 
 
 def output_of(turn: Turn, reply: Reply, name: str) -> object:
-    """The reply parsed by its author's `output_type`, if any. A misfit raises `ModelError`."""
+    """The reply parsed by its author's `output_type`, if any. A misfit raises a failure."""
     parse = turn.plan.parsers.get(reply.agent_name or name)
     return parse(reply.text) if parse else None
 
@@ -101,12 +125,17 @@ async def save_output(turn: Turn, name: str, reply: Reply) -> None:
         await turn.apply([Set(key, reply.text if output is None else output)])
 
 
-def frame_of(ctx: Context, call: AgentCall) -> tuple[Path, Frame]:
-    """Where one attempt at an agent's call goes, and what it sees after the layers' edits."""
+async def enter(body: Body, ctx: Context, call: AgentCall) -> Outcome[Reply]:
+    """The innermost handler of an `agent` stack: one attempt, with the layers' edits made."""
     turn = turn_of(ctx)
     frame = turn.frames[ctx._path]
     if call.agent is not turn.plan.agents[ctx.agent_name]:
         raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
+    if frame.depth > MAX_NESTING:
+        message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
+        return Failure(LimitExceeded(message))
+    if (refusal := rejection(ctx)) is not None:
+        return refusal
     path, earlier = turn.attempt(ctx._path)
     if earlier or call.message is not frame.message:
         turn.transfers.pop(ctx._path, None)
@@ -116,14 +145,7 @@ def frame_of(ctx: Context, call: AgentCall) -> tuple[Path, Frame]:
                 messages[index] = call.message
                 break
         frame = frame._replace(messages=(*messages, *earlier), message=call.message)
-    return path, frame
-
-
-def too_deep(frame: Frame) -> Outcome[Reply] | None:
-    """A failure if agents are nested past the limit."""
-    if frame.depth <= MAX_NESTING:
-        return None
-    return Failure(LimitExceeded(f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."))
+    return _noted(turn, path, await body(ctx, path, frame))
 
 
 async def delegate(name: str, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
@@ -132,8 +154,7 @@ async def delegate(name: str, ctx: Context, call: ToolCall) -> Outcome[ToolResul
     message = Message.user(call.args["request"])
     path, earlier = turn.attempt(ctx._path)
     frame = Frame((message, *earlier), message, None, True, turn.frame_around(ctx).depth + 1)
-    if (result := too_deep(frame)) is None:
-        result = await follow(ctx.muted(), name, path, frame)
+    result = _noted(turn, path, await follow(ctx.muted(), name, path, frame))
 
     def as_result(reply: Reply) -> ToolResult:
         output = output_of(turn, reply, name)

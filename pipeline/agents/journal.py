@@ -9,9 +9,15 @@ from pipeline.stores.base import Audience, Lease, Pause, Step, Transfer
 
 # Steps sort by path. These go before and after the numbered calls under the same parent.
 USER: Path = (-1,)
-REPLY, TRANSFER, LOOP_ENDED = 2**30, 2**30 + 1, 2**30 + 2
+REPLY = 2**30
+TRANSFER = REPLY + 1
+LOOP_ENDED = REPLY + 2
+GIVEN_UP = REPLY + 3  # Marks an attempt that a layer followed with another, after it failed.
+HELD = REPLY + 4  # What a model or tool had answered when a layer round it paused.
+TEMP_OUTPUT = REPLY + 5  # A reply under a `temp:` key, which no store keeps.
 
 INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
+WITHHELD = "The call or its result was withheld by a policy."
 DECLINED = "The call was declined and not run: the conversation went on without a decision on it."
 
 
@@ -83,7 +89,8 @@ def transcript(
             if (step := steps.get(at := (*path, index))) and isinstance(step.value, ToolResult):
                 results.append(step.value)
             elif unfinished is not None:
-                results.append(error_result(call, DECLINED if at in waiting else unfinished))
+                never_ran = at in waiting and (*at, HELD) not in steps
+                results.append(error_result(call, DECLINED if never_ran else unfinished))
         if results:
             messages.append(Message("tool", results))
     return tuple(messages)

@@ -9,16 +9,16 @@ from returns.result import Failure, Success
 
 from pipeline.agents.agent import Agent
 from pipeline.agents.calls import answer_all
-from pipeline.agents.flow import frame_of
+from pipeline.agents.flow import rejection
 from pipeline.agents.template import render
-from pipeline.agents.turn import turn_of
+from pipeline.agents.turn import Frame, turn_of
 from pipeline.context import Context
 from pipeline.events import TextChunk
 from pipeline.failures import InvalidInput, LimitExceeded
-from pipeline.layer import Handler, Outcome
+from pipeline.layer import Handler, Outcome, name_of
 from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.model import Model
-from pipeline.payloads import AgentCall, Handoff, ModelRequest, Reply, Tool
+from pipeline.model import Model, counted
+from pipeline.payloads import Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.run import Path, new_id
 
 
@@ -37,11 +37,9 @@ class Kit:
     handoff: Handler[Handoff, Handoff]
 
 
-async def converse(kit: Kit, ctx: Context, call: AgentCall) -> Outcome[Reply]:
-    """The innermost handler of an agent's `agent` stack."""
-    turn, name = turn_of(ctx), kit.agent.name
-    path, frame = frame_of(ctx, call)
-    messages = frame.messages
+async def converse(kit: Kit, ctx: Context, path: Path, frame: Frame) -> Outcome[Reply]:
+    """What an agent does inside its `agent` stack."""
+    turn, name, messages = turn_of(ctx), kit.agent.name, frame.messages
     for round in count():
         here = (*path, round)
         if (message := turn.journal.get(here)) is None:
@@ -104,6 +102,24 @@ async def _ask(
     unseen = parent._channel is not turn.channel
     await turn.journal.write(path, message.with_text("") if unseen else message)
     return message
+
+
+def caller(model: Model) -> Model:
+    """The innermost handler of an agent's `model` stack."""
+    call_model = counted(model)
+
+    async def call(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+        turn = turn_of(ctx)
+        if (refusal := rejection(ctx)) is not None:
+            return refusal
+        held = turn.held(ctx._path, request)
+        result = Success(ModelResponse(held)) if held else await call_model(ctx, request)
+        if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
+            turn.answers[ctx._path] = request, response.message
+        return result
+
+    call.__name__ = name_of(model)
+    return call
 
 
 def _with_ids(message: Message) -> Message:

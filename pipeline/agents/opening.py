@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from pipeline.agents.journal import Journal, transcript
+from pipeline.agents.journal import TEMP_OUTPUT, Journal, transcript
 from pipeline.agents.turn import Turn
 from pipeline.failures import InvalidInput, LimitExceeded
 from pipeline.frozen import MAX_SIZE
@@ -13,6 +13,7 @@ from pipeline.messages import Media, Message, ToolResult
 from pipeline.pauses import Approve, Decision, Edit, Pending, Provide, Reject
 from pipeline.run import Verdict
 from pipeline.services import SessionKey
+from pipeline.state import Set
 
 MAX_ID = 256  # Characters.
 
@@ -120,12 +121,14 @@ async def resume(turn: Turn, decisions: Mapping[str, Decision | Provide]) -> Mes
     turn.id, turn.history = pause.invocation_id, stored.messages
     turn.journal = Journal(turn.lease, stored.journal)
     turn.first_agent = stored.agent if stored.agent in turn.agents else turn.plan.root
-    turn.agent = pause.agent
+    turn.pause, turn.agent = pause, pause.agent
     turn.verdicts, turn.undecided = verdicts, undecided
     turn.resumed = frozenset(
         path[:length] for path in (*pause.waiting, *verdicts) for length in range(len(path) + 1)
     )
-    turn.tool_ran = any(isinstance(step.value, ToolResult) for step in stored.journal)
+    for path, output, _ in stored.journal:
+        if path[-1] == TEMP_OUTPUT and isinstance(output, ToolResult):
+            await turn.apply([Set(output.name, output.value)])
     return pause.message
 
 

@@ -14,7 +14,6 @@ from pipeline.failures import HookWarning
 from pipeline.hooks import Hooks, leaves
 from pipeline.layer import Handler, Point, name_of
 from pipeline.messages import Message
-from pipeline.model import counted
 from pipeline.payloads import AgentCall, Reply, Tool
 from pipeline.stack import Stack
 
@@ -97,7 +96,7 @@ def build(
 ) -> Plan:
     """The plan for what `resolve` found."""
     invoke, parsers = {}, {}
-    body: Handler[AgentCall, Reply]
+    body: flow.Body
     for name, agent in agents.items():
         if isinstance(agent, Agent):
             schema = None
@@ -111,7 +110,7 @@ def build(
         else:
             assert isinstance(agent, Workflow)
             body = partial(workflows.in_order, agent)
-        invoke[name] = compose("agent", hooks[name].agent, _named(body, name))
+        invoke[name] = compose("agent", hooks[name].agent, _named(partial(flow.enter, body), name))
     root = next(iter(agents))
     run = compose("run", hooks[root].run, _named(partial(flow.start), "turn"))
     return Plan(root, MappingProxyType(agents), hooks, limits, run, invoke, parsers)
@@ -137,7 +136,7 @@ def _kit(
         offered=(*agent.tools, *map(_transfer_tool, targets)),
         tools={tool.name: tool for tool in agent.tools},
         transfers={TRANSFER + target.name: target.name for target in targets},
-        model=compose("model", hooks.model, counted(agent.model)),
+        model=compose("model", hooks.model, loop.caller(agent.model)),
         tool=compose("tool", hooks.tool, calls.dispatcher(agent.tools)),
         handoff=compose("handoff", hooks.handoff, calls.transfer),
     )

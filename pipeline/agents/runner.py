@@ -6,7 +6,7 @@ from copy import copy
 from importlib import import_module
 from typing import Any, Self, TypedDict, Unpack
 
-from attrs import evolve, frozen
+from attrs import frozen
 from returns.result import Failure
 
 from pipeline.agents import closing, opening
@@ -20,7 +20,7 @@ from pipeline.channel import Channel
 from pipeline.context import Context
 from pipeline.display import Drawn
 from pipeline.events import Event
-from pipeline.failures import HookError, StoreError
+from pipeline.failures import HookError, StoreError, amended
 from pipeline.hooks import Hooks
 from pipeline.layer import Outcome
 from pipeline.messages import Message
@@ -177,7 +177,7 @@ class Runner(Drawn):
         finally:
             await lease.release()
         if type(result) is Failure:
-            return Failure(evolve(result.failure(), usage=turn.usage))
+            return Failure(amended(result.failure(), usage=turn.usage))
         return result
 
     def _traced_plan(self) -> Plan:
@@ -230,7 +230,7 @@ async def _play(turn: Turn, message: Message) -> Outcome[Reply]:
         # If this write fails or cannot be awaited, the next run settles the journal instead.
         if not isinstance(stop, GeneratorExit):
             with suppress(StoreError):
-                await closing.commit(turn)
+                await closing.abandon(turn)
         raise
     try:
         return await closing.finish(turn, ctx, message, result)

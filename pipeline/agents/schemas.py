@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic.json_schema import GenerateJsonSchema
 
-from pipeline.failures import ModelError, ToolError
+from pipeline.failures import Crashed, ModelError, ToolError
 from pipeline.frozen import freeze_mapping, thaw
 from pipeline.layer import name_of
 
@@ -122,5 +122,8 @@ def read_output_type(output_type: Any) -> OutputType:
                 "The `validate` middleware asks the model again.",
                 retryable=True,
             ) from None
+        except Exception as error:
+            message = f"A validator of the output type raised {type(error).__name__}."
+            raise Crashed(message, layer="output_type", cause=error) from error
 
     return OutputType(freeze_mapping(adapter.json_schema(schema_generator=_Untitled)), parse)

@@ -4,17 +4,18 @@ import logging
 import re
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
+from copy import copy
 from functools import reduce
 from importlib import import_module
 from inspect import signature
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import frozen
 from returns.result import Failure, Success
 
 from pipeline.blocking import is_async, on_thread
 from pipeline.context import Context
-from pipeline.failures import HookError, LimitExceeded, ToolError
+from pipeline.failures import HookError, LimitExceeded, ToolError, amended
 from pipeline.frozen import EMPTY, thaw
 from pipeline.layer import Handler, Outcome, check_arity, name_of
 from pipeline.messages import ToolCall, ToolResult
@@ -88,6 +89,8 @@ def _validated(tool: Tool) -> Callable[[Context, ToolCall], Awaitable[Any]]:
         if error := best_match(validator.iter_errors(call.args)):
             rule = f"{error.validator}: {error.validator_value}"
             raise ToolError(f"Invalid arguments. {error.json_path} does not satisfy {rule}")
+        call = copy(call)  # The tool's own, whose arguments it may change.
+        object.__setattr__(call, "args", thaw(call.args))
         if is_async(tool.handler):
             return tool.handler(ctx, call)  # type: ignore[no-any-return]
         return on_thread(lambda ctx: tool.handler(ctx, call), ctx)
@@ -140,5 +143,5 @@ def _without(secrets: frozenset[str], result: Outcome[ToolResult]) -> Outcome[To
         )
 
     return result.map(lambda it: it.map_text(scrub)).alt(
-        lambda failure: evolve(failure, message=scrub(failure.message))
+        lambda failure: amended(failure, message=scrub(failure.message))
     )

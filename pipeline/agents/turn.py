@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from attrs import evolve
 from returns.result import Failure
 
+from pipeline.agents.journal import GIVEN_UP, HELD, Journal
 from pipeline.channel import UNHEARD
 from pipeline.context import Context
-from pipeline.failures import Paused
+from pipeline.failures import Paused, amended
+from pipeline.messages import Message, ToolCall, ToolResult
 from pipeline.pauses import Pending
 from pipeline.run import Path, Run, new_id
 
 if TYPE_CHECKING:
-    from pipeline.agents.journal import Journal
     from pipeline.agents.plan import Plan
     from pipeline.events import Event
     from pipeline.layer import Outcome
-    from pipeline.messages import Message, ToolCall
-    from pipeline.stores.base import Lease, Transfer
+    from pipeline.stores.base import Lease, Pause, Transfer
 
 Emit = Callable[["Event"], Awaitable[None]]
 
@@ -47,8 +46,9 @@ class Turn(Run):
     emit: Emit | None = None
     channel = UNHEARD
     undecided: Mapping[Path, Pending] = {}
+    pause: Pause | None = None  # The one that is being resumed.
     entered = False  # Past the `run` layers.
-    tool_ran = False
+    tool_started = False
     model_calls = 0
     handoffs = 0
 
@@ -57,19 +57,40 @@ class Turn(Run):
         self.frames: dict[Path, Frame] = {}
         self.transfers: dict[Path, Transfer] = {}
         self.waiting: dict[str, Path] = {}
+        # What each model and tool was last asked, and its answer before any layer.
+        self.answers: dict[Path, tuple[object, Message | ToolResult]] = {}
+        self.succeeded: set[Path] = set()  # Attempts.
         self._attempts: dict[Path, int] = {}
 
     def attempt(self, path: Path) -> tuple[Path, tuple[Message, ...]]:
         """A path for one call of `next` from the stack at `path`, and what earlier ones finished.
 
-        A layer that tries an agent again must not make it repeat a payment.
+        A layer that tries an agent again must not make it repeat a payment. A resume replays
+        the attempts that succeeded, and passes over those that failed.
         """
         count = self._attempts.get(path, 0)
+        if count and (last := (*path, count - 1)) not in self.succeeded:
+            self.journal.note((*last, GIVEN_UP), Message.model())
+        while self.pause and self.journal.get((*path, count, GIVEN_UP)) is not None:
+            count += 1
         self._attempts[path] = count + 1
         earlier: tuple[Message, ...] = ()
         for index in range(count):
             earlier += self.journal.messages((*path, index))
         return (*path, count), earlier
+
+    @property
+    def tool_ran(self) -> bool:
+        """Whether a tool has started in this turn, or one had a result before it paused."""
+        before = self.lease.stored.journal if self.pause else ()
+        return self.tool_started or any(isinstance(step.value, ToolResult) for step in before)
+
+    def held(self, path: Path, asked: object) -> Any:
+        """The answer that a layer paused on, if the same is asked again. It is given once."""
+        if self.pause is None or path in self.answers:
+            return None
+        answer = self.journal.get((*path, HELD))
+        return answer if answer and self.journal.get((*path, HELD, 0)) == _digest(asked) else None
 
     def frame_around(self, ctx: Context) -> Frame:
         """The frame of the agent that made a tool call."""
@@ -90,7 +111,17 @@ class Turn(Run):
             ctx.session_id,
         )
         self.waiting[pending.id] = ctx._path
-        return Failure(evolve(paused, pending=(pending,)))
+        if ctx._path in self.answers:
+            asked, answer = self.answers[ctx._path]
+            self.journal.note((*ctx._path, HELD), answer)
+            self.journal.note((*ctx._path, HELD, 0), _digest(asked))
+        return Failure(amended(paused, pending=(pending,)))
+
+
+def _digest(asked: object) -> Message:
+    from hashlib import sha256
+
+    return Message.model(sha256(ascii(asked).encode()).hexdigest())
 
 
 def turn_of(ctx: Context) -> Turn:
@@ -108,4 +139,4 @@ def first_failure(results: list[Outcome[Any]]) -> Outcome[Any] | None:
             pauses.append(paused)
     if not pauses:
         return None
-    return Failure(evolve(pauses[0], pending=tuple(it for p in pauses for it in p.pending)))
+    return Failure(amended(pauses[0], pending=tuple(it for p in pauses for it in p.pending)))

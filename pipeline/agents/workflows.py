@@ -1,28 +1,25 @@
-"""The innermost handlers of workflows' `agent` stacks."""
+"""What workflows do inside their `agent` stacks."""
 
 import asyncio
 
 from returns.result import Failure
 
 from pipeline.agents.agent import Loop, Workflow
-from pipeline.agents.flow import follow, frame_of, keep, too_deep
+from pipeline.agents.flow import follow, keep
 from pipeline.agents.journal import LOOP_ENDED, REPLY
-from pipeline.agents.turn import first_failure, turn_of
+from pipeline.agents.turn import Frame, first_failure, turn_of
 from pipeline.blocking import resolved
 from pipeline.context import Context
 from pipeline.failures import Paused
 from pipeline.layer import Outcome
-from pipeline.payloads import AgentCall, Reply
+from pipeline.payloads import Reply
 from pipeline.run import Path
 
 
-async def in_order(workflow: Workflow, ctx: Context, call: AgentCall) -> Outcome[Reply]:
+async def in_order(workflow: Workflow, ctx: Context, path: Path, frame: Frame) -> Outcome[Reply]:
     """Run a `Sequential` or a `Loop`."""
     turn, children = turn_of(ctx), workflow.agents
-    path, frame = frame_of(ctx, call)
     frame = frame._replace(depth=frame.depth + 1)
-    if (failure := too_deep(frame)) is not None:
-        return failure
     loop = workflow if isinstance(workflow, Loop) else None
     last = len(children) * (loop.max_iterations if loop else 1) - 1
     for index in range(last + 1):
@@ -46,12 +43,9 @@ async def _ends(loop: Loop, ctx: Context, child: Path) -> bool:
     return loop.until is not None and bool(await resolved(loop.until(await ctx.muted().apply())))
 
 
-async def at_once(workflow: Workflow, ctx: Context, call: AgentCall) -> Outcome[Reply]:
+async def at_once(workflow: Workflow, ctx: Context, path: Path, frame: Frame) -> Outcome[Reply]:
     """Run a `Parallel`. A branch that pauses lets the others finish."""
-    path, frame = frame_of(ctx, call)
     frame = frame._replace(depth=frame.depth + 1)
-    if (failure := too_deep(frame)) is not None:
-        return failure
     results: dict[int, Outcome[Reply]] = {}
 
     async def branch(index: int, name: str) -> None:

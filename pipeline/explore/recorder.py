@@ -12,6 +12,7 @@ from attrs import evolve
 from pipeline.context import Context
 from pipeline.explore.records import Record
 from pipeline.explore.summary import summarize
+from pipeline.failures import amended
 from pipeline.layer import Handler, Outcome, Point, name_of
 from pipeline.messages import Message
 from pipeline.payloads import Reply
@@ -83,4 +84,4 @@ async def traced(
     root.effects += top.effects  # The runner writes `output_key` once the stack has returned.
     private = [value for key, value in turn.state.items() if key.startswith(PRIVATE)]
     trace = summarize(root, turn.secrets, private)
-    return result.map(lambda it: evolve(it, trace=trace)).alt(lambda it: evolve(it, trace=trace))
+    return result.map(lambda it: evolve(it, trace=trace)).alt(lambda it: amended(it, trace=trace))

@@ -64,8 +64,9 @@ def on_runner(runner):
     """Seconds for the next turn of a live session that has `size` messages."""
 
     async def sample(size):
-        history = [Message(role, [text]) for role, text in past(size - 4)]
-        (await runner.run(prompt(), history=history)).unwrap()
+        history = [Message(role, [text]) for role, text in past(size - 8)]
+        (await runner.run(prompt(), history=history)).unwrap()  # This one reads every message.
+        (await runner.run(prompt())).unwrap()
         began = perf_counter()
         result = await runner.run(prompt())
         seconds = perf_counter() - began
