@@ -27,6 +27,7 @@ MODULES = [
     "middlewares",
     "middlewares.demo",
 ]
+OPAQUE = {"MemoryStore", "SQLStore"}  # Users make these, and only the runner calls their methods.
 
 
 def ours(value):
@@ -48,6 +49,8 @@ def call(fn):
 
 
 def members(cls):
+    if cls.__name__ in OPAQUE:
+        return []
     found = {k: v for base in reversed(cls.__mro__) if ours(base) for k, v in vars(base).items()}
     found |= dict.fromkeys(attrs.fields_dict(cls) if attrs.has(cls) else ())
     return sorted((name, getattr(cls, name, None)) for name in found if not name.startswith("_"))

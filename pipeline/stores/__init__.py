@@ -2,13 +2,23 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pipeline.stores.base import Store
+from pipeline.services import SessionKey
+from pipeline.stores.base import Store as Store
 from pipeline.stores.memory import MemoryStore
+from pipeline.stores.swapping import ArtifactStore, MemorySearch, StateStore, Swapped
 
 if TYPE_CHECKING:
     from pipeline.stores.sql.store import SQLStore
 
-__all__ = ["MemoryStore", "SQLStore", "Store"]
+__all__ = [
+    "ArtifactStore",
+    "MemorySearch",
+    "MemoryStore",
+    "SQLStore",
+    "SessionKey",
+    "StateStore",
+    "with_services",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,16 +29,27 @@ def __getattr__(name: str) -> Any:
     return SQLStore
 
 
+def with_services(
+    store: Store | str | None = None,
+    *,
+    state: StateStore | None = None,
+    artifacts: ArtifactStore | None = None,
+    memory: MemorySearch | None = None,
+) -> Store:
+    """A store, or the one at a URL, with your own services in place of its own."""
+    return Swapped(_open(store), state, artifacts, memory)
+
+
 def _open(store: Store | str | None) -> Store:
-    if store is None or store in ("sqlite://", "sqlite:///:memory:"):
-        return MemoryStore()
-    if isinstance(store, str):
+    if isinstance(store, str) and store.strip() not in ("sqlite://", "sqlite:///:memory:"):
         from pipeline.stores.sql.store import SQLStore
 
         return SQLStore(store)
-    if not hasattr(store, "lease"):
+    if store is None or isinstance(store, str):
+        return MemoryStore()
+    if not hasattr(type(store), "lease"):
         raise TypeError(
-            f"`store` takes a store, or a URL such as 'sqlite:///agent.db', not a "
-            f"{type(store).__name__}."
+            "`store` takes a URL such as 'sqlite:///agent.db', or a store such as MemoryStore(), "
+            f"not a {type(store).__name__}."
         )
     return store

@@ -23,7 +23,7 @@ class SessionLocks:
     """First come, first served. A session takes memory only while it is held."""
 
     def __init__(self, wait: float = SESSION_WAIT) -> None:
-        if not wait >= 0:
+        if not (isinstance(wait, int | float) and wait >= 0):
             raise ValueError("`wait` is a number of seconds, 0 or more.")
         self._wait = wait
         self._guard = threading.Lock()

@@ -118,7 +118,7 @@ def _delete_belongings(sql: SQL, owner: str) -> None:
 def _database_at(given: str) -> Database:
     url = None
     with suppress(ArgumentError, ValueError):  # Their messages may quote the password.
-        url = make_url(given.strip())
+        url = make_url(given.strip()) if isinstance(given, str) else None
     kind = url.get_backend_name().lower() if url else ""
     if url and kind == "sqlite":
         return SQLite(url)

@@ -12,7 +12,7 @@ import pytest
 from sqlalchemy import event
 
 from pipeline import Message, StoreError, codec
-from pipeline.stores import SQLStore
+from pipeline.stores import MemoryStore, SQLStore
 from tests.helpers import history
 from tests.pipeline.samples import AWKWARD
 from tests.pipeline.stores.samples import execute
@@ -47,6 +47,20 @@ def test_a_bad_url_is_refused_at_once_without_being_quoted(url):
         bank(url, None)
     assert PASSWORD not in "".join(traceback.format_exception(caught.value))
     assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: bank(MemoryStore, None), r"MemoryStore\(\)"),
+        (lambda: bank(Path("agent.db"), None), "sqlite:///"),
+        (lambda: SQLStore(Path("agent.db")), "sqlite:///"),
+        (lambda: MemoryStore(wait=None), "seconds"),
+    ],
+)
+def test_what_is_no_store_is_refused_at_once(make, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        make()
 
 
 async def test_a_relative_path_is_fixed_when_the_store_is_made(tmp_path, monkeypatch):
