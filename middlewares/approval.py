@@ -5,8 +5,14 @@ from collections.abc import Iterable
 
 from returns.result import Failure
 
-from middlewares._access import folded
-from middlewares._functions import Predicate, check_function, name_of, verdict
+from middlewares._parts.access import Predicate, verdict
+from middlewares._parts.options import (
+    check_function,
+    check_type,
+    name_of,
+    read_names,
+)
+from middlewares._parts.terms import tokens
 from pipeline import (
     Context,
     Crashed,
@@ -37,8 +43,7 @@ def approval(
         reason: What the reviewer is told, as `Pending.reason`.
     """
     needs_approval, shown = _read_tools(tools)
-    if not isinstance(reason, str):
-        raise TypeError(f"`reason` must be a str, not a {type(reason).__name__}.")
+    check_type(str, reason=reason)
 
     @describe(
         "approval",
@@ -73,8 +78,6 @@ def _read_tools(tools: Iterable[str] | Predicate) -> tuple[Predicate, object]:
     if callable(tools):
         check_function(tools, 'Unless it is a list such as ["pay"], `tools`', "ctx", "call")
         return tools, name_of(tools)
-    listed = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [None]
-    names = {folded(name) if isinstance(name, str) else "" for name in listed}
-    if "" in names:
-        raise TypeError('`tools` must be a list of names, such as ["pay"], or a predicate.')
-    return lambda ctx, call: folded(call.name) in names, listed
+    listed = read_names(tools, '`tools` must be a list of names, such as ["pay"], or a predicate.')
+    names = frozenset(map(tokens, listed))
+    return lambda ctx, call: tokens(call.name) in names, listed

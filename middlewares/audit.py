@@ -7,8 +7,8 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares._functions import check_function
-from middlewares._watching import CANCELLED, ending
+from middlewares._parts.calls import CANCELLED, ending
+from middlewares._parts.options import check_function
 from pipeline import (
     Context,
     Crashed,

@@ -6,8 +6,13 @@ from typing import Any, Literal
 from attrs import define
 from returns.result import Success
 
-from middlewares._amounts import check_counts
-from middlewares._counting import count_once, leftovers, point_of, turn_key
+from middlewares._parts.calls import point_of
+from middlewares._parts.counting import count_once, leftovers, turn_key
+from middlewares._parts.options import (
+    check_choice,
+    check_type,
+    read_limits,
+)
 from pipeline import (
     Add,
     Context,
@@ -44,14 +49,9 @@ def budget(
         name: Names the counts, as in `user:budget:NAME:calls`, for you to read or reset. By
             default, budgets share a count if they have the same limits and hook point.
     """
-    limits = {unit: it for unit, it in {"calls": calls, "tokens": tokens}.items() if it is not None}
-    if not limits:
-        raise ValueError("A budget needs `calls`, `tokens` or both.")
-    check_counts(**limits)
-    if per not in ("run", *_PREFIXES):
-        raise ValueError("`per` must be 'run', 'session', 'user' or 'app'.")
-    if not isinstance(name, str):
-        raise TypeError("`name` must be a str.")
+    limits = read_limits(calls=calls, tokens=tokens)
+    check_choice(["run", *_PREFIXES], per=per)
+    check_type(str, name=name)
     # It fits only where it could ever refuse a call.
     points: list[Any] = ["agent", "model"] if tokens else ["agent", "model", "tool", "handoff"]
     if per != "run":

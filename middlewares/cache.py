@@ -1,7 +1,6 @@
 """Answer a repeated model or tool call from what it gave before."""
 
 import asyncio
-import json
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
@@ -9,10 +8,17 @@ from typing import Any
 from attrs import evolve
 from returns.result import Success
 
-from middlewares._amounts import check_counts, check_seconds
-from middlewares._cache.entries import Answer, open_entries
-from middlewares._cache.flights import Flight
-from middlewares._cache.keys import Key, key_of
+from middlewares._parts.cache.entries import Answer, open_entries
+from middlewares._parts.cache.flights import Flight
+from middlewares._parts.cache.keys import Key, key_of
+from middlewares._parts.options import (
+    check_counts,
+    check_seconds,
+    check_type,
+    given,
+    read_names,
+)
+from middlewares._parts.schemas import read_schema
 from pipeline import (
     Context,
     Handler,
@@ -26,6 +32,11 @@ from pipeline import (
 )
 
 __all__ = ["cache"]
+
+_TOOLS_ADVICE = (
+    "`tools` must be a list of tool names, such as ['search'], or be left out to cache model "
+    "calls. A URL goes in `store=`."
+)
 
 
 def cache(
@@ -51,16 +62,16 @@ def cache(
     """
     check_seconds(ttl=ttl)
     check_counts(max_entries=max_entries)
-    if not isinstance(shared, bool):
-        raise TypeError("`shared` must be True or False.")
-    names = _names(tools)
+    check_type(bool, shared=shared)
+    names = frozenset(() if tools is None else read_names(tools, _TOOLS_ADVICE))
+    if tools is not None and not names:
+        raise TypeError(_TOOLS_ADVICE)
     entries = open_entries(store, ttl, max_entries)
     flights: dict[Key, Flight[Answer]] = {}
-    options = {"tools": sorted(names), "ttl": ttl, "shared": shared, "store": entries.name}
 
     @describe(
         "cache",
-        {name: value for name, value in options.items() if value},
+        given(tools=sorted(names), ttl=ttl, shared=shared, store=entries.name),
         points=["tool" if names else "model"],
         inside={
             "policy": "a cached answer would be given without that check",
@@ -87,18 +98,6 @@ def cache(
     return layer
 
 
-def _names(tools: Iterable[str] | None) -> frozenset[str]:
-    if tools is None:
-        return frozenset()
-    names = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else []
-    if not names or not all(isinstance(name, str) for name in names):
-        raise TypeError(
-            "`tools` must be a list of tool names, such as ['search'], or be left out to cache "
-            "model calls. A URL goes in `store=`."
-        )
-    return frozenset(names)
-
-
 async def _worth_keeping(payload: Any, answer: Answer) -> bool:
     """Whether the answer is sound. A bad one would be repeated for as long as it is kept."""
     if isinstance(answer, ToolResult):
@@ -113,12 +112,10 @@ async def _worth_keeping(payload: Any, answer: Answer) -> bool:
 
 
 def _fits(text: str, schema: Mapping[str, Any]) -> bool:
-    from jsonschema import Draft202012Validator
-    from referencing import Registry
-
-    try:  # An empty registry fetches no `$ref`.
-        return Draft202012Validator(schema, registry=Registry()).is_valid(json.loads(text))
-    except Exception:  # No JSON, or a schema in a provider's own dialect.
+    try:
+        _, find_problems = read_schema(schema)
+        return not find_problems(text)
+    except Exception:  # A schema in a provider's own dialect, or with a `$ref` to elsewhere.
         return False
 
 

@@ -10,8 +10,11 @@ from typing import Literal, TypeAlias
 from attrs import evolve
 from returns.result import Failure, Success
 
-from middlewares._cassette.requests import asked, difference
-from middlewares._cassette.tape import Call, Recorder, read
+from middlewares._parts.cassette.requests import asked, difference
+from middlewares._parts.cassette.tape import Call, Recorder, read
+from middlewares._parts.options import (
+    check_choice,
+)
 from pipeline import (
     Blocked,
     Context,
@@ -44,8 +47,7 @@ def cassette(
         path: The JSON file. It holds prompts and answers as they are, but no keys.
         mode: "record" replaces the file. "replay" refuses to start without it, which suits CI.
     """
-    if mode not in ("auto", "record", "replay"):
-        raise ValueError("`mode` must be 'auto', 'record' or 'replay'.")
+    check_choice(["auto", "record", "replay"], mode=mode)
     file = Path(path).expanduser().absolute()
     if file.is_dir():
         raise ValueError(f"{file} is a folder. Name a file, such as 'calls.json'.")

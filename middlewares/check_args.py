@@ -6,10 +6,12 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares._access import folded
-from middlewares._functions import Predicate, check_function, verdict
-from middlewares._screening import leaves
-from middlewares._terms import Terms
+from middlewares._parts.access import Predicate, verdict
+from middlewares._parts.options import (
+    check_function,
+)
+from middlewares._parts.screening import leaves
+from middlewares._parts.terms import Terms, folded
 from pipeline import (
     Context,
     Crashed,

@@ -4,9 +4,14 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares._amounts import check_counts, check_seconds
-from middlewares._circuits import LocalCircuits, RedisCircuits, Verdict
-from middlewares._digest import digest
+from middlewares._parts.calls import point_of
+from middlewares._parts.circuits import LocalCircuits, RedisCircuits, Verdict
+from middlewares._parts.digest import digest
+from middlewares._parts.options import (
+    check_counts,
+    check_seconds,
+    given,
+)
 from pipeline import (
     Context,
     Crashed,
@@ -44,18 +49,17 @@ def circuit_breaker(
         if store is None
         else RedisCircuits(failures, reset_after, store)
     )
-    options = {"failures": failures, "reset_after": reset_after, "store": circuits.name}
 
     @describe(
         "circuit_breaker",
-        {name: value for name, value in options.items() if value},
+        given(failures=failures, reset_after=reset_after, store=circuits.name),
         points=["model", "tool"],
     )
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         is_tool = isinstance(payload, ToolCall)
         name = payload.name if is_tool else payload.model
-        key = digest(ctx.app, "tool" if is_tool else "model", name)
+        key = digest(ctx.app, point_of(payload), name)
         wait, trial = await circuits.enter(key)
         if wait:
             message = f"{name or 'The model'} keeps failing, so it was not called. Try again later."

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from attrs import evolve
 
-from middlewares import _screening
-from middlewares._terms import Terms
+from middlewares._parts.screening import REFUSAL, Side, as_policy, check_options, leaves, screening
+from middlewares._parts.terms import Terms
 from pipeline import (
     Add,
     Blocked,
@@ -28,8 +28,8 @@ __all__ = ["guardrail"]
 def guardrail(
     terms: Iterable[str],
     *,
-    on: _screening.Side = "input",
-    message: str = _screening.REFUSAL,
+    on: Side = "input",
+    message: str = REFUSAL,
 ) -> Layer[Any, Any]:
     """Block a turn that holds one of `terms` as a whole word or phrase, and reply with `message`.
 
@@ -42,7 +42,7 @@ def guardrail(
             the model's text and tool arguments, and checking it holds a stream back. Or "both".
         message: What a refused user sees.
     """
-    _screening.check_options(on, message)
+    check_options(on, message)
     forbidden = Terms(terms)
     if not forbidden:
         raise ValueError("guardrail needs at least one term.")
@@ -63,8 +63,8 @@ def guardrail(
         return _History(length + 1, cuts, cutting_from)
 
     scan = incremental(read, _History())
-    screen = _screening.screening(check, on)
-    screen_output = _screening.screening(check, "output")
+    screen = screening(check, on)
+    screen_output = screening(check, "output")
 
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         if on != "output" and isinstance(payload, ModelRequest):
@@ -76,7 +76,7 @@ def guardrail(
                 return await screen_output(ctx, payload, next)
         return await screen(ctx, payload, next)
 
-    return _screening.as_policy("guardrail", {"terms": len(forbidden)}, on, layer, {})
+    return as_policy("guardrail", {"terms": len(forbidden)}, on, layer, {})
 
 
 # The start and end of the newest span, then the older spans: a list that grows without copying.
@@ -110,7 +110,7 @@ def _texts(message: Message) -> Iterator[str]:
     for part in parts:
         if isinstance(part, ToolCall | ToolResult):
             data = part.args if isinstance(part, ToolCall) else part.value
-            yield from (str(leaf) for leaf in _screening.leaves(data) if leaf is not None)
+            yield from (str(leaf) for leaf in leaves(data) if leaf is not None)
 
 
 async def _count_violation(ctx: Context, said: Message) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares._access import TRANSFER, Rules, read_rules
+from middlewares._parts.access import TRANSFER, Rules, read_rules
 from pipeline import (
     Context,
     Crashed,

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares._functions import check_function, name_of
+from middlewares._parts.options import check_function, name_of
 from pipeline import (
     Context,
     Crashed,

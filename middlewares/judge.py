@@ -7,9 +7,9 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares import _screening
-from middlewares._digest import digest
-from middlewares._functions import check_function, name_of
+from middlewares._parts.digest import digest
+from middlewares._parts.options import check_function, name_of
+from middlewares._parts.screening import REFUSAL, Side, as_policy, check_options, screening
 from pipeline import (
     Blocked,
     Context,
@@ -45,15 +45,15 @@ def judge(
     model: Model,
     policy: str,
     *,
-    on: _screening.Side = "input",
-    message: str = _screening.REFUSAL,
+    on: Side = "input",
+    message: str = REFUSAL,
 ) -> Layer[Any, Any]:
     """Block a turn if `model` says that it breaks `policy`, and reply with `message`.
 
     The judge sees one message at a time, and its usage counts toward the run. If it fails or gives
     no clear verdict, the result is `Crashed` and nothing passes. The options are `guardrail`'s.
     """
-    _screening.check_options(on, message)
+    check_options(on, message)
     check_function(model, "The model of judge", "ctx", "request")
     if not isinstance(policy, str) or not policy.strip():
         raise ValueError('`policy` must say what is allowed, such as "No medical advice."')
@@ -78,9 +78,9 @@ def judge(
             await ctx.apply(Set(passed, seen))
         return None
 
-    screen = _screening.screening(check, on)
+    screen = screening(check, on)
     inside = {"*:mask": "its model would see the data that mask hides"}
-    return _screening.as_policy("judge", {"model": name_of(ask)}, on, screen, inside)
+    return as_policy("judge", {"model": name_of(ask)}, on, screen, inside)
 
 
 def _question(said: Message) -> Message:

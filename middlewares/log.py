@@ -6,7 +6,11 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares._watching import CANCELLED, content_options, ending, error_type, subject
+from middlewares._parts.calls import CANCELLED, ending, error_type, subject
+from middlewares._parts.options import (
+    check_type,
+    given,
+)
 from pipeline import (
     AgentCall,
     Context,
@@ -41,6 +45,7 @@ def log(
         raise TypeError("`logger` must be a logging.Logger, or the name of one.")
     if not isinstance(level, int):
         raise TypeError("`level` must be a number, such as logging.DEBUG.")
+    check_type(bool, contents=contents)
     failure_level = max(level, logging.WARNING)
 
     def write(level: int, ctx: Context, payload: object, text: str, **fields: object) -> None:
@@ -58,7 +63,7 @@ def log(
         line = "[%s] %s %r %s"
         out.log(level, line, ctx.invocation_id, point, name, text, extra={"hookstack": fields})
 
-    @describe("log", content_options(contents), roles=["observer"])
+    @describe("log", given(contents=contents), roles=["observer"])
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         enabled = out.isEnabledFor(level)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from middlewares._pii.finder import KINDS, Detector, Finder, Patterns, Span, finder, merged
-from middlewares._pii.memo import Memo
-from middlewares._pii.placeholders import (
+from middlewares._parts.pii.finder import KINDS, Detector, Finder, Patterns, Span, finder, merged
+from middlewares._parts.pii.memo import Memo
+from middlewares._parts.pii.placeholders import (
     mentions,
-    name_of,
     numbered,
+    prefix_of,
     restored,
     restorer,
     typed_placeholders,
 )
-from middlewares._pii.rewriting import edit_failure, edit_message, replaced
+from middlewares._parts.pii.rewriting import edit_failure, edit_message, replaced
 from pipeline import (
     Append,
     Context,
@@ -113,7 +113,7 @@ async def _masked(
         for text, field in texts
         for span in detected(text, field)
     }
-    names = {name_of(kind) for kind in (*KINDS, *dict(find.patterns), *kinds.values())}
+    names = {prefix_of(kind) for kind in (*KINDS, *dict(find.patterns), *kinds.values())}
     names.update(kind for batch in log for kind, _ in batch)
     mentioned = mentions([*placeholders, *kinds])
 
@@ -122,7 +122,7 @@ async def _masked(
         return merged([*detected(text, field), *typed_placeholders(text, names), *mentioned(text)])
 
     unseen = {
-        value: name_of(kinds.get(value, span.kind))
+        value: prefix_of(kinds.get(value, span.kind))
         for text, field in texts
         for span in spans(text, field)
         if (value := text[span.start : span.end]) not in placeholders

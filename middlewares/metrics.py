@@ -7,7 +7,7 @@ from typing import Any
 from attrs import frozen
 from returns.result import Success
 
-from middlewares._watching import CANCELLED, ending, subject
+from middlewares._parts.calls import CANCELLED, ending, subject
 from pipeline import Context, Handler, Outcome, Usage, describe, streaming
 
 __all__ = ["Metrics", "Stats", "metrics"]

@@ -6,7 +6,11 @@ from typing import Any
 
 from returns.result import Success
 
-from middlewares._watching import CANCELLED, content_options, ending, error_type, subject
+from middlewares._parts.calls import CANCELLED, ending, error_type, subject
+from middlewares._parts.options import (
+    check_type,
+    given,
+)
 from pipeline import (
     AgentCall,
     Context,
@@ -64,6 +68,7 @@ def otel(
         provider_name: `gen_ai.provider.name`. By default it follows the agent's kind of model.
         contents: Whether spans hold messages, instructions, arguments and results.
     """
+    check_type(bool, contents=contents)
     try:
         from opentelemetry import metrics, trace
     except ModuleNotFoundError as error:
@@ -91,7 +96,7 @@ def otel(
                 tokens.record(usage.input_tokens, labels | {"gen_ai.token.type": "input"})
                 tokens.record(usage.output_tokens, labels | {"gen_ai.token.type": "output"})
 
-    @describe("otel", content_options(contents), roles=["observer"])
+    @describe("otel", given(contents=contents), roles=["observer"])
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         point, name = subject(ctx, payload)

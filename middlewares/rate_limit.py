@@ -3,9 +3,15 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
-from middlewares._counting import count_once, point_of
-from middlewares._digest import digest
-from middlewares._windows import LocalWindows, RedisWindows
+from middlewares._parts.calls import point_of
+from middlewares._parts.counting import count_once
+from middlewares._parts.digest import digest
+from middlewares._parts.options import (
+    check_choice,
+    check_type,
+    given,
+)
+from middlewares._parts.windows import LocalWindows, RedisWindows
 from pipeline import (
     Context,
     Crashed,
@@ -41,13 +47,10 @@ def rate_limit(
         store: A `redis://` URL, to count across processes. While Redis is down, calls fail as
             `Crashed`, unless this layer is wrapped in `fail_open`.
     """
-    if per not in ("user", "app", "tool"):
-        raise ValueError("`per` must be 'user', 'app' or 'tool'.")
-    if not isinstance(name, str):
-        raise TypeError("`name` must be a str.")
+    check_choice(["user", "app", "tool"], per=per)
+    check_type(str, name=name)
     rate = _parsed(limit)
     windows = LocalWindows(rate) if store is None else RedisWindows(rate, store)
-    options = {"limit": limit, "per": per, "name": name, "store": windows.name}
     reached = f"The rate limit of {limit} per {per} was reached."
 
     async def admit(ctx: Context, payload: Any) -> HookError | None:
@@ -61,7 +64,7 @@ def rate_limit(
 
     @describe(
         "rate_limit",
-        {key: value for key, value in options.items() if value},
+        given(limit=limit, per=per, name=name, store=windows.name),
         points=["tool"] if per == "tool" else ["run", "agent", "model", "tool", "handoff"],
     )
     @streaming

@@ -7,10 +7,14 @@ from typing import Any, Literal, get_args
 from attrs import evolve
 from returns.result import Failure, Success
 
-from middlewares._pii.finder import KINDS, Detector, Patterns, finder
-from middlewares._pii.holdback import HoldBack, label
-from middlewares._pii.memo import Memo
-from middlewares._pii.rewriting import edit_failure, edit_message, edit_part, replaced
+from middlewares._parts.options import (
+    check_choice,
+    check_counts,
+)
+from middlewares._parts.pii.finder import KINDS, Detector, Patterns, finder
+from middlewares._parts.pii.holdback import HoldBack, label
+from middlewares._parts.pii.memo import Memo
+from middlewares._parts.pii.rewriting import edit_failure, edit_message, edit_part, replaced
 from pipeline import (
     AgentCall,
     Context,
@@ -54,10 +58,9 @@ def redact(
             it is the result, and on `run` and `agent` the user's message too.
     """
     find = finder(kinds, patterns, detectors)
-    if on not in get_args(Side):
-        raise ValueError(f"on must be one of {get_args(Side)}, not {on!r}.")
-    if hold is not None and (type(hold) is not int or hold < 1):
-        raise ValueError(f"hold must be a number of characters, 1 or more, not {hold!r}.")
+    check_choice(get_args(Side), on=on)
+    if hold is not None:
+        check_counts(hold=hold)
     memo = Memo()
 
     def edit(text: str, field: str) -> str:

@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from returns.result import Failure
 
-from middlewares._amounts import check_counts, check_seconds
+from middlewares._parts.options import (
+    check_counts,
+    check_function,
+    check_seconds,
+)
 from pipeline import (
     Context,
     Crashed,
@@ -50,8 +54,7 @@ def retry(
     causes = tuple(errors) if isinstance(errors, Iterable) else (errors,)
     if not all(isinstance(it, type) and issubclass(it, Exception) for it in causes):
         raise TypeError("`errors` must be a list of exception classes, such as [ConnectionError].")
-    if not callable(sleep):
-        raise TypeError("`sleep` must be a function of the seconds to wait.")
+    check_function(sleep, "`sleep`", "seconds")
 
     def worth_retrying(result: Outcome[Any]) -> bool:
         match result:

@@ -5,7 +5,7 @@ from typing import Any
 
 from returns.result import Success
 
-from middlewares._amounts import check_counts
+from middlewares._parts.options import check_counts
 from pipeline import Context, Handler, Layer, Outcome, describe, streaming
 
 __all__ = ["save_artifacts"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares._amounts import check_seconds
+from middlewares._parts.options import check_seconds
 from pipeline import (
     Context,
     Handler,

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from attrs import evolve
 
-from middlewares._amounts import check_counts
-from middlewares._functions import check_function
+from middlewares._parts.options import (
+    check_function,
+    read_limits,
+)
 from pipeline import (
     Context,
     Handler,
@@ -59,11 +61,7 @@ def trim(
         max_tokens: The most tokens in those messages. Instructions and tools are not counted.
         count_tokens: The tokens in one message, asked once for each. By default, an estimate.
     """
-    options = {"max_messages": max_messages, "max_tokens": max_tokens}
-    limits = {name: limit for name, limit in options.items() if limit is not None}
-    if not limits:
-        raise ValueError("trim needs max_messages, max_tokens or both.")
-    check_counts(**limits)
+    limits = read_limits(max_messages=max_messages, max_tokens=max_tokens)
     check_function(count_tokens, "`count_tokens`", "message")
 
     def add(last: _Place, message: Message) -> _Place:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from middlewares import cache, guardrail, instruct, log, redact
-from middlewares._cache import keys
+from middlewares._parts.cache import keys
 from pipeline import (
     Agent,
     Blocked,
@@ -188,7 +188,7 @@ async def test_an_answer_that_misses_the_output_type_is_not_kept():
 
 
 def test_an_entry_expires_however_often_it_is_read(monkeypatch):
-    clock = Clock(monkeypatch, "middlewares._cache.entries.monotonic")
+    clock = Clock(monkeypatch, "middlewares._parts.cache.entries.monotonic")
     layer, seen = cache(ttl=10), []
     for step in (0, 6, 3, 2):
         clock.now += step

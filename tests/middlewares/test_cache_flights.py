@@ -2,7 +2,7 @@ import asyncio
 import threading
 
 from middlewares import cache
-from middlewares._cache import flights
+from middlewares._parts.cache import flights
 from pipeline import Usage
 from pipeline.testing import Scripted
 from tests.helpers import REQUEST, drain, runner_for

@@ -132,7 +132,7 @@ def test_redis_is_told_when_an_entry_expires(in_redis):
 
 
 def test_a_folder_drops_what_has_expired(tmp_path, monkeypatch):
-    clock = Clock(monkeypatch, "middlewares._cache.disk.time")
+    clock = Clock(monkeypatch, "middlewares._parts.cache.disk.time")
     layer = cache(store=tmp_path, ttl=10)
     probe(layer, asking("other"))
     probe(layer, REQUEST, "old")

@@ -14,7 +14,7 @@ from tests.middlewares.calling import BUSY, CALL, Clock, Gate, fine, through
 def breaker(request, monkeypatch):
     """A layer that opens after two faults, and a function that lets its 30 seconds pass."""
     if request.param == "memory":
-        clock = Clock(monkeypatch, "middlewares._circuits.monotonic")
+        clock = Clock(monkeypatch, "middlewares._parts.circuits.monotonic")
         return circuit_breaker(2), lambda: setattr(clock, "now", clock.now + 31)
     url, redis = request.getfixturevalue("redis_url"), request.getfixturevalue("redis")
     expire = "for _, key in ipairs(redis.call('keys', '*:open')) do redis.call('del', key) end"

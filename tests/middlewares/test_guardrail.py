@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from middlewares import _terms, guardrail
+from middlewares import guardrail
+from middlewares._parts import terms
 from pipeline import (
     Add,
     Agent,
@@ -137,10 +138,10 @@ async def test_forbidden_messages_of_a_seeded_history_never_reach_the_model():
 
 @pytest.mark.parametrize("point", ["run", "model"])
 async def test_a_turn_reads_nothing_older_than_the_turn_before(point, monkeypatch):
-    read, tokens = [], _terms._tokens
+    read, tokens = [], terms.tokens
     model = Scripted(ToolCall("missing"), "ok", repeat=True)
     runner = runner_for(model, **{point: [GUARD]})
-    monkeypatch.setattr(_terms, "_tokens", lambda text: read.append(text) or tokens(text))
+    monkeypatch.setattr(terms, "tokens", lambda text: read.append(text) or tokens(text))
     await runner.run("one", history=[Message.user("hack"), Message.model("no")] * 50)
     for text in ["two", "hack", "three"]:
         await runner.run(text)

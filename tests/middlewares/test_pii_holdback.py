@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from middlewares._pii.finder import KINDS, Span, finder
-from middlewares._pii.holdback import HoldBack, label
-from middlewares._pii.rewriting import replaced
+from middlewares._parts.pii.finder import KINDS, Span, finder
+from middlewares._parts.pii.holdback import HoldBack, label
+from middlewares._parts.pii.rewriting import replaced
 from tests.middlewares.pii_samples import TEXTS
 
 BUILT_IN = finder(KINDS, None, ())

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from middlewares import rate_limit, retry
-from middlewares._windows import LocalWindows
+from middlewares._parts.windows import LocalWindows
 from pipeline import Hooks, LimitExceeded, Stack, ToolCall
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import REQUEST, drain, runner_for
@@ -12,7 +12,7 @@ from tests.middlewares.calling import CALL, Clock, fine, passed, through
 
 @pytest.fixture
 def clock(monkeypatch):
-    return Clock(monkeypatch, "middlewares._windows.monotonic")
+    return Clock(monkeypatch, "middlewares._parts.windows.monotonic")
 
 
 @pytest.fixture(params=["memory", "redis"])

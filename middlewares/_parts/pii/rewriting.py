@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from attrs import evolve
 
-from middlewares._pii.finder import Span
+from middlewares._parts.pii.finder import Span
 from pipeline import (
     Blocked,
     Denied,

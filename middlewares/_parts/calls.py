@@ -1,4 +1,4 @@
-"""What the observers share: one vocabulary for calls and for how they end."""
+"""One vocabulary for calls and for how they end."""
 
 from typing import Any
 
@@ -23,26 +23,34 @@ from pipeline import (
 CANCELLED: Outcome[Any] = Failure(Cancelled("Cancelled."))  # Stands until `next` returns.
 _MAX_NAME = 128  # A model may make up a tool's name, of any length.
 _NOT_FAULTS = {Blocked: "blocked", Denied: "denied", Paused: "paused", Cancelled: "cancelled"}
+_POINTS = {
+    Message: "run",
+    AgentCall: "agent",
+    ModelRequest: "model",
+    ToolCall: "tool",
+    Handoff: "handoff",
+}
 
 
-def content_options(contents: bool) -> dict[str, bool]:
-    """The options to show. A "false" from the environment must not switch contents on."""
-    if not isinstance(contents, bool):
-        raise TypeError("`contents` must be True or False.")
-    return {"contents": True} if contents else {}
+def point_of(payload: object) -> str:
+    """The hook point that has this kind of payload."""
+    return _POINTS.get(type(payload), "call")
 
 
 def subject(ctx: Context, payload: object) -> tuple[str, str]:
     """The hook point, and the name of the model, tool or agent that is being called."""
-    if isinstance(payload, ModelRequest):
-        return "model", payload.model
-    if isinstance(payload, ToolCall):
-        return "tool", payload.name[:_MAX_NAME]
-    if isinstance(payload, AgentCall):
-        return "agent", payload.agent.name
-    if isinstance(payload, Handoff):
-        return "handoff", payload.target
-    return ("run", ctx.agent_name) if isinstance(payload, Message) else ("call", "")
+    match payload:
+        case ModelRequest():
+            name = payload.model
+        case ToolCall():
+            name = payload.name[:_MAX_NAME]
+        case AgentCall():
+            name = payload.agent.name
+        case Handoff():
+            name = payload.target
+        case _:
+            name = ctx.agent_name if isinstance(payload, Message) else ""
+    return point_of(payload), name
 
 
 def ending(result: Outcome[Any]) -> str:

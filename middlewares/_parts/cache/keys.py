@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import TypeAlias
 
-from middlewares._digest import digest
+from middlewares._parts.digest import digest
 from pipeline import (
     Context,
     Media,

@@ -2,8 +2,8 @@
 
 import attrs
 
-from middlewares._pii.finder import Finder
-from middlewares._pii.rewriting import replaced
+from middlewares._parts.pii.finder import Finder
+from middlewares._parts.pii.rewriting import replaced
 
 _ALWAYS_SEARCH_BELOW = 512
 

@@ -5,30 +5,18 @@ from typing import Any
 
 from returns.result import Failure
 
-from middlewares._digest import digest
+from middlewares._parts.digest import digest
 from pipeline import (
     Add,
-    AgentCall,
     Context,
     Delete,
     Handler,
-    Handoff,
     HookError,
-    Message,
-    ModelRequest,
     Outcome,
     Paused,
-    ToolCall,
 )
 
 _TURN = "private:turn:"
-_POINTS = {
-    Message: "run",
-    AgentCall: "agent",
-    ModelRequest: "model",
-    ToolCall: "tool",
-    Handoff: "handoff",
-}
 
 
 def turn_key(ctx: Context, name: str) -> str:
@@ -69,8 +57,3 @@ async def count_once(
 def _receipts(counter: str, ctx: Context) -> str:
     """The key of a number, as layers that are alike each leave a receipt for one call."""
     return turn_key(ctx, f"counted:{digest(counter, ctx.agent_name, ctx.call_id)}")
-
-
-def point_of(payload: object) -> str:
-    """The hook point that has this kind of payload."""
-    return _POINTS.get(type(payload), "other")

@@ -6,10 +6,13 @@ from typing import Protocol
 
 import attrs
 
-from middlewares._pii.cues import BEHIND
-from middlewares._pii.folding import Folded, fold
-from middlewares._pii.numbers import Candidate
-from middlewares._pii.rules import candidates, undecided_from
+from middlewares._parts.options import (
+    name_of,
+)
+from middlewares._parts.pii.cues import BEHIND
+from middlewares._parts.pii.folding import Folded, fold
+from middlewares._parts.pii.numbers import Candidate
+from middlewares._parts.pii.rules import candidates, undecided_from
 
 KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "secret")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -53,7 +56,7 @@ class Finder:
         shown = {
             "kinds": sorted(self.kinds),
             "patterns": [kind for kind, _ in self.patterns],
-            "detectors": [_name(detector) for detector in self.detectors],
+            "detectors": [name_of(detector) for detector in self.detectors],
         }
         return {name: it for name, it in shown.items() if it and it != sorted(KINDS)}
 
@@ -157,12 +160,8 @@ def _compiled(kind: str, pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     return compiled
 
 
-def _name(detector: Detector) -> str:
-    return getattr(detector, "__name__", type(detector).__name__)
-
-
 def _checked(found: SpanLike, detector: Detector, length: int) -> Span:
-    name = _name(detector)
+    name = name_of(detector)
     try:
         span = Span(int(found.start), int(found.end), str(found.kind))
     except (AttributeError, TypeError):

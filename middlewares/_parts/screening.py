@@ -9,6 +9,9 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from returns.result import Failure, Success
 
+from middlewares._parts.options import (
+    check_choice,
+)
 from pipeline import (
     AgentCall,
     Blocked,
@@ -41,8 +44,7 @@ Screen: TypeAlias = Callable[[Context, Any, Handler[Any, Any]], Awaitable[Outcom
 
 def check_options(on: Side, message: str) -> None:
     """Refuse options that would check nothing, or refuse in silence."""
-    if on not in get_args(Side):
-        raise ValueError(f"`on` must be one of {get_args(Side)}.")
+    check_choice(get_args(Side), on=on)
     if not isinstance(message, str) or not message.strip():
         raise ValueError("`message` must be the text that a refused user sees.")
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 from cachetools import TTLCache
 
-from middlewares._backend import PREFIX, redis_at
+from middlewares._parts.backend import PREFIX, redis_at
 from pipeline import StoreError
 
 # An "undecided" trial showed nothing about the back end, so the next call may be one.

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from middlewares._cache.keys import Key
+from middlewares._parts.cache.keys import Key
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ahocorasick_rs import AhoCorasick, MatchKind
 
-from middlewares._pii.finder import Span
+from middlewares._parts.pii.finder import Span
 
 _PLACEHOLDER = re.compile(r"\[(\w+)_\d+\]")
 _UNFINISHED = re.compile(r"\[\w*\Z")
@@ -29,7 +29,7 @@ def numbered(log: Iterable[Iterable[list[str]]]) -> dict[str, str]:
     return placeholders
 
 
-def name_of(kind: str) -> str:
+def prefix_of(kind: str) -> str:
     """A kind as placeholders spell it."""
     return re.sub(r"\W", "_", kind.upper()) or "VALUE"
 

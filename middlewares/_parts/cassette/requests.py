@@ -9,7 +9,7 @@ from hashlib import sha256
 from itertools import islice
 from typing import Any, NamedTuple
 
-from middlewares._digest import digest
+from middlewares._parts.digest import digest
 from pipeline import Media, Message, ModelRequest, Opaque, Part, codec, incremental
 
 _SECRET = re.compile(

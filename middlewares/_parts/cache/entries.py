@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 from attrs import frozen
 from cachetools import TTLCache
 
-from middlewares._backend import PREFIX, Backend, redis_at
-from middlewares._cache.keys import Key
-from middlewares._digest import digest
+from middlewares._parts.backend import PREFIX, Backend, redis_at
+from middlewares._parts.cache.keys import Key
+from middlewares._parts.digest import digest
 from pipeline import ModelResponse, StoreError, ToolResult, codec
 
 logger = logging.getLogger("middlewares.store")
@@ -106,7 +106,7 @@ def _in_redis(url: str, ttl: float) -> Stored:
 
 
 def _in_folder(path: Path, ttl: float, max_entries: int) -> Stored:
-    from middlewares._cache.disk import ERRORS, Folder
+    from middlewares._parts.cache.disk import ERRORS, Folder
 
     folder = Folder(path, ttl, max_entries)
     return Stored(Backend(str(path), ERRORS, _BYPASSED), folder.read, folder.write)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
-from middlewares._backend import PREFIX, redis_at
+from middlewares._parts.backend import PREFIX, redis_at
 
 if TYPE_CHECKING:
     from limits import RateLimitItem

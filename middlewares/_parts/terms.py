@@ -1,4 +1,4 @@
-"""Finds whole words and phrases, however they are typed."""
+"""Compares text however it is typed: loosely to refuse something, and more strictly to allow it."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -53,8 +53,13 @@ class _Spellings(dict[int, str]):
 _SPELLINGS = _Spellings()
 
 
-def _tokens(text: str) -> str:
-    """The words and symbols of a text, folded, with one space on each side of each."""
+def folded(name: str) -> str:
+    """For allowing: a name without regard to case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def tokens(text: str) -> str:
+    """For refusing: the bare words and symbols of a text, with a space on each side of each."""
     return f" {' '.join(text.translate(_SPELLINGS).split())} "
 
 
@@ -70,9 +75,9 @@ class Terms:
         for term in self._terms:
             if not isinstance(term, str):
                 raise TypeError(f"A term is a str, not a {type(term).__name__}.")
-            if _tokens(term).isspace():
+            if tokens(term).isspace():
                 raise ValueError(f"The term {term!r} has no word or symbol in it. Remove it.")
-        self._search = AhoCorasick(map(_tokens, self._terms)).find_matches_as_indexes
+        self._search = AhoCorasick(map(tokens, self._terms)).find_matches_as_indexes
 
     def __len__(self) -> int:
         return len(self._terms)
@@ -80,6 +85,6 @@ class Terms:
     def find(self, texts: Iterable[str]) -> str | None:
         """A term that one of the texts holds, if there is any."""
         for text in texts:
-            if matches := self._search(_tokens(text)):
+            if matches := self._search(tokens(text)):
                 return self._terms[matches[0][0]]
         return None

@@ -1,27 +1,30 @@
-"""The rules that `authorize` and `hide_tools` share."""
+"""Who may call what: users' predicates, and the rules of `authorize` and `hide_tools`."""
 
-import unicodedata
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from middlewares._functions import Predicate, check_function, name_of, verdict
-from pipeline import Context, Crashed
+from middlewares._parts.options import check_function, name_of, read_names
+from middlewares._parts.terms import folded
+from pipeline import Context, Crashed, resolved
 
 TRANSFER = "transfer_to_"
 _ADMIN = frozenset({"admin"})
+_role = lru_cache(maxsize=256)(folded)
 
+Predicate: TypeAlias = Callable[[Context, Any], Awaitable[bool | None] | bool | None]
 Rules: TypeAlias = Mapping[str, Iterable[str]] | Predicate
 # Of a context, a tool or a call, and whether that is a handoff. A crash means "cannot tell".
 Permits: TypeAlias = Callable[[Context, Any, bool], Awaitable[bool | Crashed]]
 
 
-def folded(name: str) -> str:
-    """A name without regard to case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-_role = lru_cache(maxsize=256)(folded)
+async def verdict(layer: str, predicate: Predicate, ctx: Context, value: Any) -> bool | Crashed:
+    """What a predicate says. Only `True` allows, since a `Failure` or a `Denied` is truthy too."""
+    said = await resolved(predicate(ctx, value))
+    if said is None or isinstance(said, bool):
+        return bool(said)
+    message = f"The predicate of {layer} returned {type(said).__name__}. Expected True or False."
+    return Crashed(message, layer=layer)
 
 
 def read_rules(layer: str, rules: Rules) -> tuple[Permits, Mapping[str, Any]]:
@@ -48,8 +51,5 @@ def read_rules(layer: str, rules: Rules) -> tuple[Permits, Mapping[str, Any]]:
 def _roles(tool: str, roles: Iterable[str]) -> frozenset[str]:
     if not isinstance(tool, str):
         raise TypeError(f"Rules are keyed by a tool's name, not by a {type(tool).__name__}.")
-    if isinstance(roles, Iterable) and not isinstance(roles, str):
-        listed = list(roles)
-        if all(isinstance(role, str) and role.strip() for role in listed):
-            return frozenset(map(folded, listed))
-    raise TypeError(f"The roles for {tool!r} must be a list of names, such as ['admin'].")
+    advice = f"The roles for {tool!r} must be a list of names, such as ['admin']."
+    return frozenset(map(folded, read_names(roles, advice)))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from middlewares._cassette.requests import Asked, stored
+from middlewares._parts.cassette.requests import Asked, stored
 from pipeline import Blocked, ModelResponse, StoreError, codec
 
 

@@ -1,0 +1,1 @@
+"""What the policies are made of. Nothing here is public."""
