@@ -21,9 +21,9 @@ from pipeline.failures import (
     StoreError,
     ToolError,
 )
+from pipeline.folds import incremental
 from pipeline.frozen import freeze, thaw
 from pipeline.hooks import Hooks
-from pipeline.incremental import incremental
 from pipeline.layer import Handler, Layer, Middleware, Outcome, describe, streaming
 from pipeline.lifts import after, before, fail_open, guard, observe, when
 from pipeline.messages import Media, Message, Opaque, Part, Text, Thought, ToolCall, ToolResult

@@ -163,11 +163,15 @@ class Message(_Remembering, Drawn):
     @property
     def text(self) -> str:
         """The text parts, joined."""
+        if len(self.parts) == 1 and type(only := self.parts[0]) is str:
+            return only
         return "".join([part for part in self.parts if isinstance(part, str)])
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
         """The calls, in order."""
+        if len(self.parts) == 1:  # Most messages, and a turn asks often.
+            return self.parts if isinstance(self.parts[0], ToolCall) else ()  # type: ignore[return-value]
         return tuple([part for part in self.parts if isinstance(part, ToolCall)])
 
     @property

@@ -1,6 +1,6 @@
 """The steps of the turn under way. They are its history, and what a resume replays."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Awaitable, Container, Sequence
 from typing import Any
 
 from pipeline.messages import Message, ToolCall, ToolResult
@@ -31,10 +31,10 @@ class Journal:
 
     __slots__ = ("_lease", "_unwritten", "steps")
 
-    def __init__(self, lease: Lease, steps: Iterable[Step] = ()) -> None:
+    def __init__(self, lease: Lease, steps: Sequence[Step] = ()) -> None:
         self._lease = lease
         self._unwritten: list[Step] = []
-        self.steps = {step.path: step for step in steps}
+        self.steps = {step.path: step for step in steps} if steps else {}
 
     def get(self, path: Path) -> Any:
         """The value of the step at this path, or `None`."""
@@ -48,10 +48,10 @@ class Journal:
         self.steps[path] = step = Step(path, value, audience)
         self._unwritten.append(step)
 
-    async def write(self, path: Path, value: Message | ToolResult) -> None:
+    def write(self, path: Path, value: Message | ToolResult) -> Awaitable[None]:
         """Store a step of the history."""
         self.steps[path] = step = Step(path, value, "history")
-        await self._lease.write((step,), None)
+        return self._lease.write((step,), None)
 
     async def pause(self, pause: Pause) -> None:
         """Store all that a resume needs."""
@@ -83,6 +83,8 @@ def transcript(
         if not isinstance(message, Message) or audience not in audiences or not message.parts:
             continue
         messages.append(message)
+        if message.role == "user":
+            continue
         results = []
         for index, call in enumerate(message.tool_calls):
             round = path

@@ -7,8 +7,8 @@ from attrs import evolve
 from pipeline.agents.journal import TEMP_OUTPUT, Journal, transcript
 from pipeline.agents.turn import Turn
 from pipeline.failures import InvalidInput, LimitExceeded
+from pipeline.folds import incremental
 from pipeline.frozen import MAX_SIZE
-from pipeline.incremental import incremental
 from pipeline.messages import Media, Message, ToolResult
 from pipeline.pauses import Approve, Decision, Edit, Pending, Provide, Reject
 from pipeline.run import Verdict

@@ -9,7 +9,7 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from returns.result import Success
 
-from pipeline.incremental import incremental
+from pipeline.folds import incremental
 from pipeline.layer import Outcome
 from pipeline.messages import Message, Part, ToolResult
 from pipeline.models._adk_format import from_llm_response, to_llm_response

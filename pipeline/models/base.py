@@ -18,8 +18,8 @@ from returns.result import Failure, Success
 from pipeline.context import Context
 from pipeline.events import TextChunk
 from pipeline.failures import HookError, ModelError
+from pipeline.folds import incremental
 from pipeline.frozen import thaw
-from pipeline.incremental import incremental
 from pipeline.layer import Outcome
 from pipeline.messages import Message
 from pipeline.payloads import ModelRequest, ModelResponse
