@@ -60,6 +60,8 @@ class Gemini(BuiltIn):
         if client is None:
             connect = partial(_connect, self._key, checked_url(base_url), vertexai, cloud)
             self._clients = PerLoop(connect)
+        elif not isinstance(client, genai.Client):
+            raise TypeError(f"`client` takes a genai.Client, not {type(client).__name__}.")
         elif api_key or base_url or vertexai:
             raise ValueError("With `client`, set the key, the URL and Vertex on that client.")
         else:

@@ -47,6 +47,14 @@ _MODEL_FAULTS = (ModelError("Bad request.", status=400), ModelError("Busy.", ret
 _TOOL_FAULTS = (Denied("Not allowed."), ToolError("It broke."), ToolError("Busy.", retryable=True))
 
 
+def point_of(payload: object) -> Point:
+    """The hook point that takes this payload."""
+    if type(payload) not in POINT_OF:
+        kinds = ", ".join(kind.__name__ for kind in POINT_OF)
+        raise TypeError(f"A payload is one of {kinds}, not a {type(payload).__name__}.")
+    return POINT_OF[type(payload)]
+
+
 @frozen
 class Case:
     """`next` gives `answer`, streamed in pieces that end at `cuts`, or fails with `failure`."""

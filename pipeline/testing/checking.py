@@ -16,7 +16,7 @@ from pipeline.hooks import Hooks, leaves, stacks_of
 from pipeline.layer import POINTS, Middleware, Point
 from pipeline.payloads import RESULT_TYPES
 from pipeline.stack import Stack
-from pipeline.testing.cases import POINT_OF, SEARCH, Case, cases
+from pipeline.testing.cases import POINT_OF, SEARCH, Case, cases, point_of
 from pipeline.testing.explaining import BrokenLaw, explained, names
 from pipeline.testing.laws import LAWS, Fault, Subject
 
@@ -56,12 +56,11 @@ def check_laws(
         raise ModuleNotFoundError("check_laws needs Hypothesis: pip install 'hookstack[test]'")
     skipped = _chosen("skip", skip, LAWS)
     named = _chosen("points", points, POINTS)
-    if not all(type(payload) in POINT_OF for payload in payloads):
-        kinds = ", ".join(kind.__name__ for kind in POINT_OF)
-        raise TypeError(f"A payload is one of {kinds}. Name hook points with points=[...].")
+    if any(isinstance(payload, str) for payload in payloads):
+        raise TypeError("A payload is no str. Name hook points with points=[...].")
     if type(examples) is not int or examples < 1:
         raise ValueError(f"`examples` must be a whole number, 1 or more, not {examples!r}.")
-    stacks, guessing = _stacks(layer, [*named, *(POINT_OF[type(it)] for it in payloads)])
+    stacks, guessing = _stacks(layer, [*named, *map(point_of, payloads)])
     laws = [law for law in LAWS if law not in skipped]
     words = [texts] if isinstance(texts, str) else list(texts)
 
@@ -70,7 +69,7 @@ def check_laws(
     for point, stack in stacks.items():
         subject = Subject(stack, state, deps)
         literals = dict.fromkeys(it for part in leaves(stack) for it in _literals(part.source))
-        given = [payload for payload in payloads if POINT_OF[type(payload)] == point]
+        given = [payload for payload in payloads if point_of(payload) == point]
         strategy = cases(point, given, words or list(literals))
         if found := _smallest(subject, laws, strategy, examples, seed, guessing and fitted):
             broken, crash = explained(stack, point, *found, guessing), found[1].facts.get("crash")

@@ -1,17 +1,18 @@
 """Runs one layer alone, with a stand-in for everything beneath it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
 from attrs import frozen
-from returns.result import Failure, Result, Success
+from returns.result import Result, Success
 
+from pipeline.agents import tools
 from pipeline.blocking import resolved, run_blocking
 from pipeline.channel import Channel
 from pipeline.context import Context
 from pipeline.events import TextChunk
-from pipeline.failures import HookError
 from pipeline.frozen import EMPTY, FrozenDict
+from pipeline.hooks import Hooks
 from pipeline.layer import Middleware, Outcome, P, R
 from pipeline.messages import ToolCall, ToolResult
 from pipeline.pauses import Decision
@@ -21,7 +22,8 @@ from pipeline.services import SessionKey
 from pipeline.stack import Stack
 from pipeline.state import Effect, Set
 from pipeline.stores.memory import MemoryCredentials, MemoryStore
-from pipeline.testing.scripted import play
+from pipeline.testing.cases import point_of
+from pipeline.testing.scripted import failed, play
 
 
 def context(
@@ -32,12 +34,16 @@ def context(
     app: str = "default",
     agent_name: str = "agent",
     deps: Any = None,
-    tool: Tool | None = None,
+    tool: Tool | Callable[..., Any] | None = None,
     decision: Decision | None = None,
     credentials: Mapping[str, str] = EMPTY,
     store: MemoryStore | None = None,
 ) -> Context:
     """A working context with no runner. Contexts that share a `store` share state as runs do."""
+    if not isinstance(store, MemoryStore | None):
+        raise TypeError("`context` takes a MemoryStore. For other stores, use a Runner.")
+    if not isinstance(tool, Tool | None):
+        tool = tools.tool(tool)
     run = Run(SessionKey(app, user_id, session_id), store or MemoryStore(), FrozenDict(), deps)
     run.credentials = MemoryCredentials()
     for name, secret in credentials.items():
@@ -51,7 +57,7 @@ def context(
 def _at_once(coroutine: Any) -> None:
     """Run a coroutine that never waits, so that this works inside a loop and outside one."""
     for _ in coroutine.__await__():
-        raise RuntimeError("`context` takes a MemoryStore. For other stores, use a Runner.")
+        raise RuntimeError("The store of a `context` must never wait.")
 
 
 @frozen
@@ -67,7 +73,7 @@ class Probe(Generic[P, R]):
 
 
 def probe(
-    layer: Middleware[P, R],
+    layer: Middleware[P, R] | Hooks,
     payload: P,
     *answers: Any,
     ctx: Context | None = None,
@@ -77,8 +83,11 @@ def probe(
     """Run `layer` on `payload`, blocking. `next` gives the `answers` in turn, and repeats the last.
 
     An answer is a value, a failure, a `Result`, or a handler of `(ctx, payload)`. Text stands for
-    the hook point's own kind of value, and a list for its chunks. The default is "ok".
+    the hook point's own kind of value, and a list for its chunks. The default is "ok". Of `Hooks`,
+    the stack for this kind of payload runs.
     """
+    if isinstance(layer, Hooks):
+        layer = Stack(getattr(layer, point_of(payload)))
     return run_blocking(probing(layer, payload, answers, ctx or context(), state, stream))
 
 
@@ -124,8 +133,8 @@ async def probing(
 async def _as_outcome(ctx: Context, answer: Any, expected: type | None) -> Outcome[Any]:
     if isinstance(answer, Result):
         return answer
-    if isinstance(answer, HookError):
-        return Failure(answer)
+    if isinstance(answer, Exception):
+        return failed(answer)
     if expected is ModelResponse:
         return await play(ctx, answer)
     if expected is Reply and not isinstance(answer, Reply):

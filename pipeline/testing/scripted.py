@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from returns.result import Failure, Success
+from returns.result import Failure, Result, Success
 
 from pipeline.blocking import resolved
 from pipeline.context import Context
@@ -14,15 +14,18 @@ from pipeline.messages import Message, Part
 from pipeline.payloads import ModelRequest, ModelResponse
 from pipeline.usage import NO_USAGE, Usage
 
-Answer: TypeAlias = Part | Message | ModelResponse | HookError | Sequence[Part | HookError]
+Answer: TypeAlias = (
+    Part | Message | ModelResponse | Exception | Outcome[ModelResponse] | Sequence[Part | Exception]
+)
 
 
 class Scripted:
     """A model that gives its answers in order, and keeps its `requests`.
 
-    An answer is text, a `ToolCall`, a `Message`, a `ModelResponse`, a failure, or a function of
-    the request that gives one of those. A list is one answer in pieces: its strings are the
-    chunks, and a failure in it breaks the stream off there. With `repeat`, the script loops.
+    An answer is text, a `ToolCall`, a `Message`, a `ModelResponse`, a failure, a `Result`, another
+    exception to raise, or a function of the request that gives one of those. A list is one answer
+    in pieces: its strings are the chunks, and a failure in it breaks the stream off there. With
+    `repeat`, the script loops.
     """
 
     def __init__(
@@ -60,13 +63,15 @@ class Scripted:
 
 async def play(ctx: Context, answer: Answer, usage: Usage = NO_USAGE) -> Outcome[ModelResponse]:
     """Stream an answer, and give it whole."""
+    if isinstance(answer, Result):
+        answer = answer.unwrap() if isinstance(answer, Success) else answer.failure()
     if isinstance(answer, Message):
         answer = ModelResponse(answer, usage)
     pieces: Any = answer.message.parts if isinstance(answer, ModelResponse) else answer
     parts: list[Part] = []
     for piece in pieces if isinstance(pieces, list | tuple) else [pieces]:
-        if isinstance(piece, HookError):
-            return Failure(piece)
+        if isinstance(piece, Exception):
+            return failed(piece)
         if isinstance(piece, str):
             await ctx.send(TextChunk(str(piece)))
         if parts and type(piece) is str and type(last := parts[-1]) is str:
@@ -76,3 +81,10 @@ async def play(ctx: Context, answer: Answer, usage: Usage = NO_USAGE) -> Outcome
     if isinstance(answer, ModelResponse):
         return Success(answer)
     return Success(ModelResponse(Message.model(*parts), usage))
+
+
+def failed(error: Exception) -> Outcome[Any]:
+    """A failure as a result. Any other exception is raised, as a broken handler would."""
+    if isinstance(error, HookError):
+        return Failure(error)
+    raise error

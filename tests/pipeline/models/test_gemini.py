@@ -140,3 +140,5 @@ async def test_the_users_own_client():
             assert KEY not in (await model(context(), REQUEST)).failure().message
     with pytest.raises(ValueError, match="client"):
         Gemini("m", client=client, api_key=KEY)
+    with pytest.raises(TypeError, match="Client, not AsyncClient"):
+        Gemini("m", client=client.aio)

@@ -8,6 +8,7 @@ from pipeline import (
     Crashed,
     Denied,
     Handoff,
+    Hooks,
     Message,
     ModelError,
     ModelResponse,
@@ -18,7 +19,7 @@ from pipeline import (
     ToolResult,
     streaming,
 )
-from pipeline.stores import MemoryStore
+from pipeline.stores import MemoryStore, SQLStore
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import ADDRESS, REQUEST, naive_redactor, passing
 
@@ -96,6 +97,28 @@ def test_a_decision_is_about_the_probed_call():
 
     seen = probe(passing, CALL, decided, ctx=context(decision=Approve()))
     assert seen.result.unwrap().value == [True, True, True]
+
+
+def test_of_hooks_the_payloads_own_stack_runs():
+    hooks = Hooks(model=[passing], tool=[counting])
+    assert probe(hooks, CALL).effects == [Add("user:calls")]
+    assert probe(hooks, REQUEST).effects == []
+    with pytest.raises(TypeError, match="ModelRequest"):
+        probe(hooks, "hi")
+
+
+@pytest.mark.parametrize("payload", [CALL, REQUEST])
+def test_an_answer_that_is_an_ordinary_exception_is_raised(payload):
+    assert probe(passing, payload, error := KeyError("k")).result.failure().cause is error
+
+
+def test_a_context_takes_a_tool_as_an_agent_does_and_no_database(tmp_path):
+    def refund(booking: str):
+        """Refund it."""
+
+    assert context(tool=refund).tool.description == "Refund it."
+    with pytest.raises(TypeError, match="MemoryStore"):
+        context(store=SQLStore(f"sqlite:///{tmp_path}/a.db"))
 
 
 async def test_probe_works_inside_an_event_loop():

@@ -1,4 +1,4 @@
-from returns.result import Failure
+from returns.result import Failure, Success
 
 from pipeline import Message, ModelError, ModelResponse, Text, ToolCall, Usage
 from pipeline.testing import Scripted, context
@@ -18,6 +18,13 @@ async def test_each_kind_of_answer_comes_in_turn():
     assert (await ask(model)).unwrap() is whole
     assert await ask(model) == Failure(ModelError("Down."))
     assert model.requests == [REQUEST] * 5
+
+
+async def test_a_result_is_given_and_an_ordinary_exception_is_raised():
+    results = [Success(ModelResponse("a")), Failure(ModelError("Down."))]
+    model = Scripted(*results, ["a", error := OSError()])
+    assert [await ask(model), await ask(model)] == results
+    assert (await runner_for(model).run("hi")).failure().cause is error
 
 
 async def test_a_function_of_the_request_may_be_sync_or_async():
