@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from time import monotonic
+from time import monotonic, time
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, CursorResult, create_engine, inspect, text
@@ -21,16 +21,17 @@ T = TypeVar("T")
 PATIENCE = 30  # Seconds that work waits for its thread, and then for another worker's transaction.
 
 # `person`, since `user` is a reserved word. A `revision` is random, and names one write.
+# Statements name their columns, so that they go on working if a later release adds one.
 TABLES = f"""
     CREATE TABLE hookstack_format (version INTEGER NOT NULL);
     INSERT INTO hookstack_format VALUES ({codec.VERSION});
     CREATE TABLE hookstack_sessions (
         session TEXT PRIMARY KEY, app TEXT, person TEXT, ids BYTEA,
-        revision BIGINT, status BYTEA, paused_at DOUBLE PRECISION);
+        revision BIGINT, status BYTEA, paused_at DOUBLE PRECISION, written_at DOUBLE PRECISION);
     CREATE INDEX hookstack_people ON hookstack_sessions (person);
     CREATE INDEX hookstack_paused ON hookstack_sessions (app) WHERE paused_at IS NOT NULL;
     CREATE TABLE hookstack_messages (
-        session TEXT, position INTEGER, revision BIGINT, body BYTEA,
+        session TEXT, position INTEGER, revision BIGINT, body BYTEA, written_at DOUBLE PRECISION,
         PRIMARY KEY (session, position));
     CREATE TABLE hookstack_journal (
         session TEXT, position INTEGER, body BYTEA, PRIMARY KEY (session, position));
@@ -147,19 +148,25 @@ class Database(ABC):
 
 
 class SQL:
-    """Runs statements for one session, whose digests are `:app`, `:person` and `:session`."""
+    """Runs statements for one session. They may use `:now`, and its digests `:app`, `:person` and
+    `:session`."""
 
     def __init__(self, database: Database, connection: Connection, key: SessionKey) -> None:
         self.database, self.connection, self.key = database, connection, key
         self.app, self.person, self.session = digest(key.app), digest(*key[:2]), digest(*key)
-        self._owners = {"app": self.app, "person": self.person, "session": self.session}
+        self._common = {
+            "app": self.app,
+            "person": self.person,
+            "session": self.session,
+            "now": time(),
+        }
 
     def __call__(self, statement: str, **values: Any) -> CursorResult[Any]:
-        return self.connection.execute(_parsed(statement), self._owners | values)
+        return self.connection.execute(_parsed(statement), self._common | values)
 
     def each(self, statement: str, rows: Iterable[dict[str, Any]], **values: Any) -> None:
         """Run a statement for each row's values."""
-        if batch := [self._owners | values | row for row in rows]:
+        if batch := [self._common | values | row for row in rows]:
             self.connection.execute(_parsed(statement), batch)
 
     @contextmanager

@@ -16,15 +16,15 @@ MAX_INTEGER = 2**31 - 1
 PASSAGE = 10_000  # Words. PostgreSQL indexes only so many in one row.
 
 _CREATE = """
-    INSERT INTO hookstack_sessions (session, app, person, ids, revision)
-    VALUES (:session, :app, :person, :ids, 0) ON CONFLICT (session) DO NOTHING"""
+    INSERT INTO hookstack_sessions (session, app, person, ids, revision, written_at)
+    VALUES (:session, :app, :person, :ids, 0, :now) ON CONFLICT (session) DO NOTHING"""
 _STATE = "SELECT body FROM hookstack_state WHERE owner IN (:app, :person, :session)"
 _SET = """
-    INSERT INTO hookstack_state VALUES (:owner, :name, :body)
+    INSERT INTO hookstack_state (owner, name, body) VALUES (:owner, :name, :body)
     ON CONFLICT (owner, name) DO UPDATE SET body = excluded.body"""
 _UNSET = "DELETE FROM hookstack_state WHERE owner = :owner AND name = :name"
 _SAVE = """
-    INSERT INTO hookstack_artifacts
+    INSERT INTO hookstack_artifacts (owner, name, version, label, data)
     SELECT :owner, :name, coalesce(max(version) + 1, 0), :label, :data
     FROM hookstack_artifacts WHERE owner = :owner AND name = :name RETURNING version"""
 _LOAD = """

@@ -36,11 +36,17 @@ _READ = """
     UNION ALL SELECT 'format', version, 0, NULL FROM hookstack_format
     ORDER BY position"""
 _CLAIM = """
-    UPDATE hookstack_sessions SET revision = :revision, status = :status, paused_at = :paused_at
+    UPDATE hookstack_sessions
+    SET revision = :revision, status = :status, paused_at = :paused_at, written_at = :now
     WHERE session = :session AND revision = :seen AND """
-_NOTE = "INSERT INTO hookstack_journal VALUES (:session, :position, :body)"
-_APPEND = "INSERT INTO hookstack_messages VALUES (:session, :position, :revision, :body)"
-_INDEX = "INSERT INTO hookstack_passages VALUES (:person, :session, :position, :terms)"
+_NOTE = """
+    INSERT INTO hookstack_journal (session, position, body) VALUES (:session, :position, :body)"""
+_APPEND = """
+    INSERT INTO hookstack_messages (session, position, revision, body, written_at)
+    VALUES (:session, :position, :revision, :body, :now)"""
+_INDEX = """
+    INSERT INTO hookstack_passages (person, session, position, terms)
+    VALUES (:person, :session, :position, :terms)"""
 _CLEAR = "DELETE FROM hookstack_journal WHERE session = :session"
 
 

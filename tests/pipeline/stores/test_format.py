@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -126,6 +127,22 @@ async def test_not_one_byte_of_a_newer_file_changes(tmp_path):
     before = path.read_bytes()
     assert "version 2" in str((await bank(f"sqlite:///{path}", None).run("hi")).failure())
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+async def test_sessions_and_messages_say_when_they_were_written(version1):
+    began = time.time()
+    (await bank(version1, None).run("hi")).unwrap()
+    query = "SELECT count(*) AS n FROM hookstack_{} WHERE written_at BETWEEN :began AND :now"
+    for table, count in [("sessions", 1), ("messages", 5)]:  # Three are of the paused turn.
+        found = execute(version1, query.format(table), {"began": began, "now": time.time()})
+        assert found == [{"n": count}]
+
+
+async def test_a_later_release_may_add_columns(version1, tmp_path):
+    for table in DUMP["rows"].keys() - {"hookstack_passages"}:  # FTS5 takes no new column.
+        execute(version1, f"ALTER TABLE {table} ADD COLUMN later TEXT")
+    assert (await bank(version1, tmp_path / "ledger").run("pay A")).unwrap().text == "ok"
+    assert await SQLStore(version1).save_artifact(KEY, Artifact("f", "", "")) == 1
 
 
 async def test_other_tables_in_the_database_are_kept(database_url):
