@@ -1,11 +1,11 @@
 """Makes a tool call wait for a person."""
 
-import json
 from collections.abc import Iterable
 
 from returns.result import Failure
 
 from middlewares._parts.access import Predicate, verdict
+from middlewares._parts.digest import digest
 from middlewares._parts.options import (
     check_function,
     check_type,
@@ -13,6 +13,7 @@ from middlewares._parts.options import (
     read_names,
 )
 from middlewares._parts.terms import tokens
+from middlewares._parts.turns import leftovers, turn_key
 from pipeline import (
     Context,
     Crashed,
@@ -22,6 +23,7 @@ from pipeline import (
     Outcome,
     Paused,
     Reject,
+    Set,
     ToolCall,
     ToolResult,
     describe,
@@ -40,7 +42,8 @@ def approval(
 
     Args:
         tools: The names of the tools that need approval, or a predicate of `(ctx, call)`.
-        reason: What the reviewer is told, as `Pending.reason`.
+        reason: What the reviewer is told, as `Pending.reason`. Layers with different reasons each
+            need a decision of their own.
     """
     needs_approval, shown = _read_tools(tools)
     check_type(str, reason=reason)
@@ -58,19 +61,34 @@ def approval(
     ) -> Outcome[ToolResult]:
         if isinstance(ctx.decision, Reject):
             return Failure(Denied(f"A person declined this call. {ctx.decision.reason}".strip()))
-        if ctx.decision is not None and _spelled(ctx.decided_call or call) == _spelled(call):
+        approved = _approved(ctx, call, reason)
+        if reason in approved and approved[reason] == _spelled(call):
             return await next(ctx, call)
         needed = await verdict("approval", needs_approval, ctx, call)
         if isinstance(needed, Crashed):
             return Failure(needed)
-        return Failure(Paused(reason, call=call)) if needed else await next(ctx, call)
+        if not needed:
+            return await next(ctx, call)
+        await ctx.apply(*leftovers(ctx), Set(_asked_key(ctx), [reason, approved]))
+        return Failure(Paused(reason, call=call))
 
     return layer
 
 
+def _approved(ctx: Context, call: ToolCall, reason: str) -> dict[str, str]:
+    """For each reason that a person has said yes to in this call, the call that they agreed to."""
+    if ctx.decision is None:
+        return {}
+    last_asked, earlier = ctx.state.get(_asked_key(ctx), (reason, {}))
+    return {**earlier, last_asked: _spelled(ctx.decided_call or call)}
+
+
+def _asked_key(ctx: Context) -> str:
+    return turn_key(ctx, f"approval:{digest(ctx.agent_name, ctx.call_id)}")
+
+
 def _spelled(call: ToolCall) -> str:
-    """Compared as JSON, since `1 == True` in Python."""
-    return json.dumps([call.name, call.args], sort_keys=True)
+    return digest(call.name, call.args)  # Compared as JSON, since `1 == True` in Python.
 
 
 def _read_tools(tools: Iterable[str] | Predicate) -> tuple[Predicate, object]:

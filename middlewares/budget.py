@@ -7,12 +7,12 @@ from attrs import define
 from returns.result import Success
 
 from middlewares._parts.calls import point_of
-from middlewares._parts.counting import count_once, leftovers, turn_key
 from middlewares._parts.options import (
     check_choice,
     check_type,
     read_limits,
 )
+from middlewares._parts.turns import count_once, leftovers, turn_key
 from pipeline import (
     Add,
     Context,

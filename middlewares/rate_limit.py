@@ -4,13 +4,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from middlewares._parts.calls import point_of
-from middlewares._parts.counting import count_once
 from middlewares._parts.digest import digest
 from middlewares._parts.options import (
     check_choice,
     check_type,
     given,
 )
+from middlewares._parts.turns import count_once
 from middlewares._parts.windows import LocalWindows, RedisWindows
 from pipeline import (
     Context,

@@ -59,7 +59,7 @@ async def paused(runner):
 
 
 def test_a_listed_tool_pauses_however_its_name_was_typed():
-    layer = approval([" Pay "], reason="Sure?")
+    layer = approval(["\ufeff Pay "], reason="Sure?")
     seen = probe(layer, PAY)
     assert seen.result.failure() == Paused("Sure?", call=PAY) and seen.reached == []
     assert probe(layer, ToolCall("look")).reached == [ToolCall("look")]
@@ -99,14 +99,17 @@ def test_a_rewriter_inside_approval_is_flagged():
 
 
 @pytest.mark.scenario(14)
-async def test_a_signature_survives_a_rewrite_a_pause_and_storage(worker):
-    signed = ToolCall("pay", {"to": "A"}, "c1", provider=SIGNED)
-    layers = {"model": [redact()]}
+@pytest.mark.parametrize("id", ["c1", ""])
+async def test_a_signature_survives_a_rewrite_a_pause_and_storage(worker, id):
+    signed = ToolCall("pay", {"to": "A"}, id, provider=SIGNED)
+    layers = {"model": [redact(on="both")]}
     (pending,) = await paused(worker(["Ask bob@example.com.", signed], **layers))
     model = Scripted("ok")
     (await worker(model, **layers).resume({pending.id: Edit({"to": "B"})})).unwrap()
     asked = model.requests[0].messages[1]
-    assert "bob@" not in asked.text and asked.tool_calls == (signed,)
+    assert "bob@" not in asked.text and asked.tool_calls == (
+        evolve(signed, id=id or pending.call.id),
+    )
     assert asked.tool_calls[0].provider == SIGNED
 
 
@@ -147,6 +150,29 @@ async def test_an_approval_is_used_up(worker, paid):
     await paused(worker(same))
     assert "not pending" in str((await worker("ok").resume(decisions)).failure())
     assert paid == ["A"]
+
+
+async def test_each_reason_needs_a_decision_of_its_own(worker, paid):
+    layers = [approval(["pay"], reason=reason) for reason in ("Finance", "Legal", "Finance")]
+    runner = worker(Scripted(same := evolve(PAY, id="c1"), same, "ok"), tool=layers)
+    waiting, asked = await paused(runner), []
+    while waiting:
+        asked.append((waiting[0].reason, len(paid)))
+        waiting = (await runner.resume({waiting[0].id: Approve()})).unwrap().pending
+    assert asked == [("Finance", 0), ("Legal", 0), ("Finance", 1), ("Legal", 1)]
+    assert paid == ["A", "A"]
+
+
+async def test_an_edit_goes_back_to_whoever_approved_before(worker, paid):
+    layers = [approval(["pay"], reason=reason) for reason in ("Finance", "Legal")]
+    (pending,) = await paused(worker(PAY, tool=layers))
+    shown = []
+    for decision in [Approve(), Edit({"to": "B"})]:
+        (pending,) = (await worker("", tool=layers).resume({pending.id: decision})).unwrap().pending
+        shown.append((pending.reason, pending.call.args["to"]))
+    assert shown == [("Legal", "A"), ("Finance", "B")] and paid == []
+    await worker("ok", tool=layers).resume({pending.id: Approve()})
+    assert paid == ["B"]
 
 
 @pytest.mark.scenario(22)

@@ -1,4 +1,4 @@
-"""Counting calls across a pause, which `temp:` state does not outlast."""
+"""State that lasts for a turn, and so for a pause, which `temp:` state does not outlast."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
