@@ -11,7 +11,7 @@ from middlewares._parts.options import (
     check_function,
 )
 from middlewares._parts.screening import leaves
-from middlewares._parts.terms import Terms, folded
+from middlewares._parts.terms import Terms, folded, tokens
 from pipeline import (
     Context,
     Crashed,
@@ -49,12 +49,12 @@ def check_args(
     out is judged by its default.
 
     Args:
-        tool: The tool's name. Calls of other tools pass.
+        tool: The tool's name, in any case. Calls of other tools pass.
         allow: For each argument, all that it may be. Case and spacing make no difference.
         deny: For each argument, what it may not be. Text is searched as `guardrail` does it.
         rewrite: A function of `(ctx, args)` that gives the new arguments. It gets a plain copy.
     """
-    if not isinstance(tool, str) or not tool:
+    if not isinstance(tool, str) or not tool.strip():
         raise TypeError('check_args takes a tool\'s name first, as in check_args("pay", deny=...).')
     if (rewrite is None) == (not allow and not deny):
         raise ValueError(
@@ -74,7 +74,7 @@ def _rewriting(tool: str, rewrite: _Rewrite) -> Layer[ToolCall, ToolResult]:
     @describe("check_args", {"tool": tool, "rewrite": True}, points=["tool"], roles=["rewriter"])
     @streaming
     async def layer(ctx: Context, call: ToolCall, next: _Next) -> Outcome[ToolResult]:
-        if call.name != tool:
+        if tokens(call.name) != tokens(tool):
             return await next(ctx, call)
         args = await resolved(rewrite(ctx, thaw(call.args)))
         if not isinstance(args, Mapping):
@@ -103,9 +103,9 @@ def _restricting(tool: str, allow: _Rules, deny: _Rules) -> Layer[ToolCall, Tool
     )
     @streaming
     async def layer(ctx: Context, call: ToolCall, next: _Next) -> Outcome[ToolResult]:
-        if call.name != tool:
+        if tokens(call.name) != tokens(tool):
             return await next(ctx, call)
-        schema = ctx.tool.schema if ctx.tool and ctx.tool.name == tool else {}
+        schema = ctx.tool.schema if ctx.tool and ctx.tool.name == call.name else {}
         declared = schema.get("properties", {})
         for name, matches, allowing in rules:
             if name not in declared and schema.get("additionalProperties") is False:

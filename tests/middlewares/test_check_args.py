@@ -37,6 +37,12 @@ def test_other_values_pass(value):
     assert passes(value, deny=["Paris"]) and passes(value, deny=[])
 
 
+@pytest.mark.parametrize("name", ["Weather", " weather\n", "\ufeffweather"])
+async def test_a_rule_holds_however_the_tools_name_was_typed(name):
+    layer = check_args(name, deny={"city": ["Paris"]})
+    assert await results([layer], {"city": "Oslo"}, {"city": "Paris"}, {}) == ["Oslo 1", None, None]
+
+
 def test_allow_takes_whole_values_only():
     cities = ["New York", "Oslo"]
     assert passes("new  york", allow=cities) and passes(["Oslo", "New York"], allow=cities)
