@@ -17,6 +17,7 @@ PERSONAL = {
         "mailto:«bob@example.com»?subject=hi",
         r'"To:\n«bob@example.com»"',
         "https://example.com/?to=«bob%40example.com»&a=1",
+        "«r&d@acme.com», &«ann_b.com#EXT#@acme.com» and ?a=1&to=«bob@example.com»",
         "Well...«bob@example.com»",
         "«josé.muñoz@correo.es» «jose\u0301@exa\u0308mple.de» «иван@пример.рф»",
         "请联系«bob@example.com»谢谢",
@@ -26,6 +27,7 @@ PERSONAL = {
     "phone": [
         "Try «(555) 123-4567» or «555.123.4567».",
         "(«555-123-4567»)",
+        "Try «(415)  555-2671» or «415  555  2671».",
         "«555-123-4567» «555-987-6543» 24 hours a day",
         "«1-800-555-0199 ext. 12», «001-555-123-4567x890»",
         "«+44 20 7946 0958» 24 hours a day",
@@ -59,6 +61,7 @@ PERSONAL = {
     "iban": [
         "«DE89370400440532013000» or «gb82west12345698765432»",
         "Pay «BE68 5390 0754 7034» from «GB82 WEST 1234 5698 7654 32» today",
+        "«DE89  3704  0044  0532  0130  00»",
         "«MT84 MALT 0110 0001 2345 MTLC AST0 01S»",
         "IBAN: «DE00 3704 0044 0532 0130 00» has a typo",
     ],
@@ -86,6 +89,8 @@ PERSONAL = {
         "password: «Tr0ub4dor&3» or ?pwd=«hunter22»&user=bob",
         """PASSWORD = "«it's two words»" here""",
         "CI_TOKEN=«0123456789abcdef» AccountKey=«0123456789abcdef==»;",
+        "password      = «hunter22»\npwd:\t«hunter22»\nAPI  key  :  «0123456789abcdef»",
+        "Authorization:\tBearer\t«0123456789abcdef0123»",
         "auth token: «0123456789abcdef»",
         "API key: «0123456789abcdef»",
         "postgres://app:«s3cret»@db.example.com/main",

@@ -81,7 +81,7 @@ def _judged(text: str, start: int, end: int) -> Iterator[Candidate]:
     if len(digits) < 7:
         return
     cue = cue_around(text, start, end)
-    kind = _kind(value, digits, cue)
+    kind = _kind(value.replace("  ", " "), digits, cue)
     glued = value[0].isdigit() and (_GLUED_BEFORE.match(text, start) or _glued_after(text, end))
     if kind and (not glued or cue == (kind, True)):
         extension = _EXTENSION.match(text, end) if kind == "phone" else None

@@ -23,10 +23,10 @@ from middlewares._parts.pii.secrets import named_secrets, private_keys, tokens, 
 _LETTERS = r"a-zß-öø-\u02af\u0370-\u0dff"
 _LONGEST_WORD = 64
 _GAP = 3
-_WORD = re.compile(rf"[{_LETTERS}0-9._%+'@:/-]*")
+_WORD = re.compile(rf"[{_LETTERS}0-9._%+'&#@:/-]*")
 
 _AT_DOMAIN = re.compile(rf"(?:@|%40)[{_LETTERS}0-9.-]{{0,255}}")
-_MAILBOX = re.compile(rf"[{_LETTERS}0-9._%+'-]*")
+_MAILBOX = re.compile(rf"[{_LETTERS}0-9._%+'&#-]*")  # Not "=", for the sake of "to=bob@...".
 _DOMAIN = re.compile(rf"(?:@|%40)(?:[{_LETTERS}0-9-]++\.)+(?:xn--[a-z0-9-]+|[{_LETTERS}]{{2,}})")
 _NOT_AN_EMAIL = re.compile(r"git@.*|.*\.(?:png|jpe?g|gif|svg|webp)")
 _URL_USER = re.compile(r"://[^\s/:@]*:\Z")
@@ -36,7 +36,7 @@ _COLON_HEX = re.compile(r":[0-9a-f:][0-9a-f:.]*+")
 _HEXTET = re.compile(r"(?<![0-9a-z])[0-9a-f]{1,4}\Z")
 _LIKELY_IPV6 = re.compile(r"(?:[2f][0-9a-f]{3}|::ffff):.*\w|(?=.*\d):*(?:\w+:+){2}.*")
 
-_IBAN = re.compile(r"[0-9](?<=[a-z]{2}\d)(?<![a-z0-9]{4})\d(?=((?:[ -]?[a-z0-9]){0,31}))")
+_IBAN = re.compile(r"[0-9](?<=[a-z]{2}\d)(?<![a-z0-9]{4})\d(?=((?:(?:-|  ?)?[a-z0-9]){0,31}))")
 _SIX_DIGITS = re.compile(r"(?:\D*+\d){6}")
 _LETTERS_AS_NUMBERS = {ord(letter): str(int(letter, 36)) for letter in string.ascii_lowercase}
 _IBAN_COUNTRIES = """
@@ -68,7 +68,7 @@ def _emails(text: str, start: int) -> Iterator[Candidate]:
         at, end = match.span()
         first = _run_start(_MAILBOX, text, at)
         yield first, end, ""
-        mailbox = text[first:at].rpartition("..")[2].lstrip("._'+-")
+        mailbox = text[first:at].rpartition("..")[2].lstrip("._'+&#-")
         if mailbox and (domain := _DOMAIN.match(text, at, end)):
             in_url = _URL_USER.search(text, max(0, first - _LONGEST_WORD), first)
             if not in_url and not _NOT_AN_EMAIL.fullmatch(mailbox + domain[0]):

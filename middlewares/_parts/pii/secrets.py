@@ -29,9 +29,10 @@ _NAMES = BytesAhoCorasick(
 )
 _VALUE = r"""[^\s"'`,;&<>()\[\]{}]"""
 _NAMED = re.compile(
-    r"(passw(?:or)?d|pwd(?![:=] ?/)|(?:api|auth|access|secret)[_ -]?key|(?:account|private)_?key"
+    r"(passw(?:or)?d|pwd(?![:=] ?/)|(?:api|auth|access|secret)[_ -]{0,2}key"
+    r"|(?:account|private)_?key"
     r"|(?<!page)(?<!next)(?<!page[_ -])(?<!next[_ -])token|secret|bearer"  # A cursor is no secret.
-    r"""|(?<=authorization: )basic)(["']? ?(?:is\b:?|[:=]))? {0,2}["'`]?"""
+    r"""|(?<=authorization: )basic)(["']?[ \t]{0,24}(?:is\b:?|[:=]))?[ \t]{0,24}["'`]?"""
     rf"(?=({_VALUE}{{0,512}}+(?:&(?!\w{{1,24}}=){_VALUE}{{0,64}}+){{0,4}}))"  # up to "&next="
     r"|api|auth|access"  # "key" may be the next word
 )
@@ -62,7 +63,7 @@ def named_secrets(text: str, start: int) -> Iterator[Candidate]:
             value = max(value, quoted[0], key=len)
         yield match.start(), match.end() + len(value), ""
         value = value.rstrip(".\\")
-        given = assignment or (name in ("bearer", "basic") and match[0].endswith(" "))
+        given = assignment or (name in ("bearer", "basic") and match[0][-1].isspace())
         literal = quoted or re.search(r"[0-9!@#$%^+=]", value)
         if given and literal and len(value) >= (6 if password else 16):
             yield match.end(), match.end() + len(value), "secret"
