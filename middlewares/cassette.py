@@ -59,7 +59,10 @@ def cassette(
         "cassette",
         {"path": str(path), "mode": mode},
         points=["model"],
-        inside={"policy": "a replayed answer would be given without that check"},
+        inside={
+            "policy": "a replayed answer would be given without that check",
+            "mask": "the file would hold the values that mask hides",
+        },
     )(streaming(_replaying(file) if mode == "replay" else _recording(file)))
 
 

@@ -33,8 +33,11 @@ def guardrail(
 ) -> Layer[Any, Any]:
     """Block a turn that holds one of `terms` as a whole word or phrase, and reply with `message`.
 
+    Put it on the `model` stack, where it also leaves older forbidden messages out of the request.
+    On `run` and `agent` it sees only the new message, and not a seeded `history`.
+
     Case, accents, spacing and invisible characters make no difference. A user's forbidden message
-    adds 1 to `user:violation_count`. On the `model` stack, older ones are left out of the request.
+    adds 1 to `user:violation_count`.
 
     Args:
         terms: The forbidden words and phrases.

@@ -4,6 +4,7 @@ import logging
 from time import perf_counter
 from typing import Any
 
+from attrs import evolve
 from returns.result import Failure
 
 from middlewares._parts.calls import CANCELLED, ending, error_type, subject
@@ -11,6 +12,7 @@ from middlewares._parts.options import (
     check_type,
     given,
 )
+from middlewares._parts.pii.redactor import FOR_OBSERVERS
 from pipeline import (
     AgentCall,
     Context,
@@ -18,10 +20,14 @@ from pipeline import (
     Handler,
     Handoff,
     Layer,
+    Media,
+    Message,
     ModelRequest,
     ModelResponse,
     Outcome,
     Reply,
+    ToolCall,
+    ToolResult,
     describe,
     streaming,
 )
@@ -38,7 +44,8 @@ def log(
     """Log each call's start, and its end with the outcome and duration. It fits every stack.
 
     List it first, so that it sees what the other layers refuse. Failures are logged at WARNING
-    or above. Messages, arguments and results are left out unless `contents` is true.
+    or above. Messages, arguments and results are left out unless `contents` is true, and even
+    then whatever `find_pii` finds in them is redacted.
     """
     out = logging.getLogger(logger) if isinstance(logger, str) else logger
     if not isinstance(out, logging.Logger | logging.LoggerAdapter):
@@ -69,7 +76,7 @@ def log(
         enabled = out.isEnabledFor(level)
         if enabled:
             event = "resumed" if ctx.resumed else "started"
-            text = f"{event}: {_shown(payload)!r}" if contents else event
+            text = f"{event}: {_shown(payload)}" if contents else event
             write(level, ctx, payload, text, event=event)
         result, began = CANCELLED, perf_counter()
         try:
@@ -88,12 +95,22 @@ def log(
 def _details(result: Outcome[Any], event: str, contents: bool) -> str:
     value = result.failure() if isinstance(result, Failure) else result.unwrap()
     if contents or isinstance(value, Crashed):  # A crash's message holds no contents.
-        return f": {_shown(value)!r}"
+        return f": {_shown(value)}"
     return f": {error_type(result)}" if event == "failed" else ""
 
 
-def _shown(value: object) -> object:
-    """What is new in a payload or a result: never the whole history."""
-    if isinstance(value, ModelRequest | Handoff):
-        return value.messages[-1] if value.messages else None
-    return value.message if isinstance(value, AgentCall | ModelResponse | Reply) else value
+def _shown(value: object) -> str:
+    """What is new in a payload or a result, never the whole history, on one line."""
+    match value:
+        case ModelRequest(messages=messages) | Handoff(messages=messages):
+            return _shown(messages[-1] if messages else None)
+        case AgentCall() | ModelResponse() | Reply():
+            return _shown(value.message)
+        case Message():
+            parts = FOR_OBSERVERS.message(value).parts
+            # A URI may be signed.
+            parts = tuple(evolve(it, uri="") if isinstance(it, Media) else it for it in parts)
+            return repr(Message(value.role, parts))
+        case ToolCall() | ToolResult():
+            return repr(FOR_OBSERVERS.part(value))
+    return FOR_OBSERVERS.text(repr(value))

@@ -11,6 +11,7 @@ from middlewares._parts.options import (
     check_type,
     given,
 )
+from middlewares._parts.pii.redactor import FOR_OBSERVERS
 from pipeline import (
     AgentCall,
     Context,
@@ -66,7 +67,8 @@ def otel(
         tracer_provider: By default, OpenTelemetry's global one.
         meter_provider: Likewise.
         provider_name: `gen_ai.provider.name`. By default it follows the agent's kind of model.
-        contents: Whether spans hold messages, instructions, arguments and results.
+        contents: Whether spans hold messages, instructions, arguments and results. Whatever
+            `find_pii` finds in them is redacted.
     """
     check_type(bool, contents=contents)
     try:
@@ -175,14 +177,14 @@ def _contents(payload: object, value: object) -> dict[str, str]:
     if isinstance(payload, ModelRequest):
         found["gen_ai.input.messages"] = [_message(it) for it in payload.messages]
         if payload.instructions:
-            found["gen_ai.system_instructions"] = [_part(payload.instructions)]
+            found["gen_ai.system_instructions"] = [_part(FOR_OBSERVERS.text(payload.instructions))]
     elif isinstance(payload, AgentCall | Message):
         said = payload.message if isinstance(payload, AgentCall) else payload
         found["gen_ai.input.messages"] = [_message(said)]
     elif isinstance(payload, ToolCall):
-        found["gen_ai.tool.call.arguments"] = payload.args
+        found["gen_ai.tool.call.arguments"] = FOR_OBSERVERS.part(payload).args
     if isinstance(value, ToolResult):
-        found["gen_ai.tool.call.result"] = value.value
+        found["gen_ai.tool.call.result"] = FOR_OBSERVERS.part(value).value
     elif isinstance(value, ModelResponse | Reply) and any(value.message.parts):
         ended = {"finish_reason": getattr(value, "finish_reason", "stop")}
         found["gen_ai.output.messages"] = [_message(value.message) | ended]
@@ -191,7 +193,7 @@ def _contents(payload: object, value: object) -> dict[str, str]:
 
 def _message(message: Message) -> dict[str, object]:
     role = "assistant" if message.role == "model" else message.role
-    return {"role": role, "parts": [_part(part) for part in message.parts]}
+    return {"role": role, "parts": [_part(part) for part in FOR_OBSERVERS.message(message).parts]}
 
 
 def _part(part: Part) -> dict[str, object]:

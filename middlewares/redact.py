@@ -1,7 +1,7 @@
 """Replace personal data with a label, for good."""
 
+import logging
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, Literal, get_args
 
 from attrs import evolve
@@ -12,9 +12,9 @@ from middlewares._parts.options import (
     check_counts,
 )
 from middlewares._parts.pii.finder import KINDS, Detector, Patterns, finder
-from middlewares._parts.pii.holdback import HoldBack, label
-from middlewares._parts.pii.memo import Memo
-from middlewares._parts.pii.rewriting import edit_failure, edit_message, edit_part, replaced
+from middlewares._parts.pii.holdback import HoldBack
+from middlewares._parts.pii.redactor import Redactor
+from middlewares._parts.pii.rewriting import edit_failure, edit_message
 from pipeline import (
     AgentCall,
     Context,
@@ -31,6 +31,8 @@ from pipeline import (
 )
 
 __all__ = ["redact"]
+
+logger = logging.getLogger(__name__)
 
 Side = Literal["auto", "input", "output", "both"]
 
@@ -61,21 +63,8 @@ def redact(
     check_choice(get_args(Side), on=on)
     if hold is not None:
         check_counts(hold=hold)
-    memo = Memo()
-
-    def edit(text: str, field: str) -> str:
-        return replaced(text, find(text, field), label)
-
-    def once(message: Message) -> Message:
-        if "redacted" not in (work := memo.of(message)):
-            work["redacted"] = edit_message(message, cache(edit))
-        redacted: Message = work["redacted"]
-        return redacted
-
-    def all_of(history: tuple[Message, ...]) -> tuple[Message, ...]:
-        done = memo.recall(history) or ()
-        memo.keep(history, redacted := (*done, *map(once, history[len(done) :])))
-        return redacted
+    redactor = Redactor(find)
+    edit = redactor.text
 
     def cleaned(value: Any) -> Any:
         match value:
@@ -88,13 +77,20 @@ def redact(
                 message = edit_message(value.message, edit, calls=False)
                 return evolve(value, text=message.text, message=message)
             case ModelRequest():
-                instructions = edit(value.instructions, "")
-                return evolve(value, messages=all_of(value.messages), instructions=instructions)
+                messages = redactor.history(value.messages)
+                return evolve(value, messages=messages, instructions=edit(value.instructions))
             case Handoff():
-                return evolve(value, messages=all_of(value.messages))
-        return edit_part(value, cache(edit))
+                return evolve(value, messages=redactor.history(value.messages))
+        return redactor.part(value)
 
-    def filtered(ctx: Context) -> Context:
+    def filtered(ctx: Context, payload: object) -> Context:
+        if not ctx.streaming:
+            return ctx.muted()
+        if not isinstance(payload, ModelRequest):
+            # Only a turn's last message comes back here, so earlier ones could not be stored as
+            # they had been streamed.
+            logger.warning("'redact' buffers the stream. On the `model` stack it would not.")
+            return ctx.muted()
         stream = HoldBack(find, hold or 0)
         # The last of the text goes out with the result, so a broken stream shows no fragment.
         return ctx.with_send(lambda chunk: ctx.send(evolve(chunk, text=stream.feed(chunk.text))))
@@ -104,8 +100,7 @@ def redact(
             payload = cleaned(payload)
         if on == "input":
             return await next(ctx, payload)
-        streams = ctx.streaming and isinstance(payload, ModelRequest)
-        result = await next(filtered(ctx) if streams else ctx.muted(), payload)
+        result = await next(filtered(ctx, payload), payload)
         if isinstance(result, Failure):
             return Failure(edit_failure(result.failure(), edit))
         redacted = cleaned(value := result.unwrap())

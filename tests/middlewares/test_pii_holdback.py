@@ -4,12 +4,26 @@ import re
 import pytest
 
 from middlewares._parts.pii.finder import KINDS, Span, finder
-from middlewares._parts.pii.holdback import HoldBack, label
+from middlewares._parts.pii.holdback import HoldBack
+from middlewares._parts.pii.redactor import label
 from middlewares._parts.pii.rewriting import replaced
 from tests.middlewares.pii_samples import TEXTS
 
 BUILT_IN = finder(KINDS, None, ())
-GLUE = ["", "", " ", " ", "  ", "\n", "\u200b" * 90, "x" * 70, *"-.,:@+()/1a", " call ", " usd"]
+GLUE = [
+    "",
+    "",
+    " ",
+    " ",
+    "  ",
+    "\n",
+    "\u200b" * 90,
+    "x" * 70,
+    *"-.,:@+()/1a&#\t",
+    " " * 23,
+    " call ",
+    " usd",
+]
 
 
 def streamed(chunks, find=BUILT_IN, hold=0):

@@ -28,6 +28,7 @@ from pipeline import (
     ToolResult,
 )
 from pipeline.testing import Scripted, probe
+from tests.helpers import naive_redactor
 from tests.middlewares.pii_samples import TEXTS
 
 ASK = ModelRequest([Message.user("hi")])
@@ -106,6 +107,14 @@ def test_text_and_thoughts_are_checked_and_the_rest_is_intact(layer):
     assert (text, text.provider) == ("To [EMAIL REDACTED] now", {"p": "text"})
     assert rest == [Thought("It is [EMAIL REDACTED]", {"p": "thought"}), IMAGE, call]
     assert "".join(seen.chunks) == text
+
+
+@pytest.mark.scenario(5)
+def test_a_layer_that_knows_nothing_of_streams_checks_the_text_between_media():
+    said = Message.model("To bob@exa", Thought("Hm."), IMAGE, "mple.com now")
+    seen = probe(naive_redactor(), ASK, said)
+    assert seen.result.unwrap().message.parts == ("To [X] now", Thought("Hm."), IMAGE)
+    assert seen.chunks == ["To [X] now"]
 
 
 @pytest.mark.scenario(27)
@@ -252,5 +261,10 @@ def test_a_history_that_was_edited_or_trimmed_is_redacted_as_it_stands():
         assert [it.text for it in sent] == [f"{it.text[0]} [EMAIL REDACTED]" for it in history]
 
 
-def test_it_declares_that_it_holds_replies_back():
+def test_it_says_when_it_holds_replies_back(caplog):
     assert "reply_buffer" in redact().roles - redact(on="input").roles
+    probe(redact(), ASK)
+    probe(redact(), Message.user("hi"), stream=False)
+    assert caplog.messages == []
+    probe(redact(), Message.user("hi"))
+    assert caplog.messages == ["'redact' buffers the stream. On the `model` stack it would not."]

@@ -3,14 +3,10 @@
 import attrs
 
 from middlewares._parts.pii.finder import Finder
+from middlewares._parts.pii.redactor import label
 from middlewares._parts.pii.rewriting import replaced
 
 _ALWAYS_SEARCH_BELOW = 512
-
-
-def label(kind: str, value: str) -> str:
-    """What a reader sees in place of a value."""
-    return f"[{kind.upper()} REDACTED]"
 
 
 @attrs.define(repr=False)
