@@ -13,14 +13,14 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import Workflow
 from google.genai import types
 
-from middlewares import authorize, cache, guardrail, redact
+from middlewares import authorize, cache, guardrail, redact, retry
 from pipeline import Add, Artifact, Hooks, HookWarning, ToolCall, observe
 from pipeline.hosts.adk import wrap
 from tests.helpers import ADDRESS, passing
 from tests.loopback import Loopback
 from tests.pipeline.hosts.on_adk import Running, agent_for
 from tests.pipeline.hosts.on_genai import client_at, serving
-from tests.pipeline.hosts.script import Overloaded, Script
+from tests.pipeline.hosts.script import OVERLOADED, Overloaded, Script
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -165,14 +165,18 @@ async def test_an_edited_result_keeps_its_image():
     assert result.parts[0].inline_data.data == IMAGE.inline_data.data
 
 
-async def test_adks_own_gemini_streams_through_the_stack():
-    script = Script(["One moment. ", PAY], ["Write to bob@exa", "mple.com now."])
+async def test_adks_own_gemini_streams_is_retried_and_is_cached(caplog):
+    script = Script(OVERLOADED, ["One moment. ", PAY], ["Write to bob@exa", "mple.com now."])
+    hooks = Hooks(model=[redact(), cache(), retry(delay=0)])
     with Loopback(serving(script)) as server:
         model = Gemini(model="gemini-test", client=client_at(server))
-        agent = wrap(LlmAgent(name="a", model=model, tools=[pay]), Hooks(model=[redact()]))
-        turn = await (running := Running(agent)).say("hi", on_chunk=str)
-    assert "".join(turn.chunks) == "One moment. Write to [EMAIL REDACTED] now."
-    assert "bob@" not in turn.shown and (await running.session()).state == {"paid": 1}
+        running = Running(wrap(LlmAgent(name="a", model=model, tools=[pay]), hooks))
+        for session in "missed", "hit":
+            turn = await running.say("hi", session=session, on_chunk=str)
+            assert "".join(turn.chunks) == "One moment. Write to [EMAIL REDACTED] now."
+            assert "bob@" not in turn.shown
+            assert (await running.session(session=session)).state == {"paid": 1}
+    assert len(server.requests) == 3 and "missing token usage" not in caplog.text
 
 
 async def test_a_long_running_tool_still_gives_no_result():
@@ -212,7 +216,7 @@ async def test_adks_error_callbacks_get_the_original_errors():
 
     errors = []
     agent = agent_for(
-        Script(ToolCall("fail"), Overloaded.status_code),
+        Script(ToolCall("fail"), OVERLOADED),
         tools=[fail],
         on_tool_error_callback=lambda tool, args, tool_context, error: errors.append(error) or {},
     )
@@ -237,12 +241,17 @@ async def test_artifacts_are_adks_own():
 
     async def saving(ctx, request, next):
         await ctx.save_artifact("a.png", b"png", mime_type="image/png", metadata={"n": 1})
-        loaded.extend([await ctx.load_artifact("a.png"), await ctx.load_artifact("none")])
+        await ctx.save_artifact("b", "text")
+        loaded.extend([await ctx.load_artifact(name) for name in ("a.png", "b", "none")])
         return await next(ctx, request)
 
     await (running := Running(wrap(agent_for(Script("ok")), Hooks(model=[saving])))).say("hi")
-    assert loaded == [Artifact("a.png", b"png", "image/png", {"n": 1}), None]
-    assert running.events[0].actions.artifact_delta == {"a.png": 0}
+    assert loaded == [
+        Artifact("a.png", b"png", "image/png", {"n": 1}),
+        Artifact("b", "text", "text/plain"),
+        None,
+    ]
+    assert running.events[0].actions.artifact_delta == {"a.png": 0, "b": 0}
 
 
 def test_what_the_hooks_could_not_reach_is_refused():

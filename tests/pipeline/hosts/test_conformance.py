@@ -7,7 +7,7 @@ import pytest
 from attrs import evolve
 from returns.result import Failure, Success
 
-from middlewares import authorize, cache, guardrail, instruct, mask, redact, retry
+from middlewares import authorize, cache, guardrail, instruct, log, mask, redact, retry
 from pipeline import (
     Add,
     Append,
@@ -220,11 +220,17 @@ async def test_a_block_after_a_tool_keeps_the_round_and_withholds_the_result(hos
 
 
 @pytest.mark.scenario(26)
-async def test_each_user_has_a_cache_of_their_own(host, how, tools, paid):
-    agent = host(Script(PAY, "first", PAY, "second"), Hooks(model=[cache()]), tools)
+async def test_each_user_has_a_cache_of_their_own_in_a_full_stack(host, how, tools, paid):
+    ids = []
+    hooks = Hooks(
+        model=[log(), guardrail(["hack"]), redact(), cache(), retry()],
+        tool=[observe(lambda ctx, call: ids.append(call.id)), authorize({"pay": ["user"]})],
+    )
+    agent = host(Script(PAY, "first", PAY, "second"), hooks, tools)
     asked = [("u1", "s1"), ("u1", "s2"), ("u2", "s1")]
     turns = [await agent.say("hi", user=user, session=session, **how) for user, session in asked]
     assert [turn.text for turn in turns] == ["first", "first", "second"] and len(paid) == 3
+    assert all(ids) and len(set(ids)) == 3  # A cached call is a new one.
 
 
 async def test_effects_last_as_long_as_their_scope(host):

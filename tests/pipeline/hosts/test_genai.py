@@ -8,7 +8,7 @@ from google.genai import chats, errors, types
 from pydantic import BaseModel
 
 from middlewares import cache, guardrail, redact
-from pipeline import Add, Hooks, ToolCall
+from pipeline import Add, Crashed, Hooks, ToolCall, guard
 from pipeline.hosts.genai import wrap
 from tests.helpers import ADDRESS, passing, recording
 from tests.loopback import HANG, Reply
@@ -84,6 +84,26 @@ def test_text_beside_a_providers_block_is_withheld():
     script = Script(Reply(body({"text": ADDRESS}, finishReason="SAFETY")))
     response = ask(wrap(client_for(script), Hooks(model=[redact()])))
     assert response.candidates[0].finish_reason == "SAFETY" and response.text is None
+
+
+def test_the_chunk_that_a_provider_blocks_is_withheld():
+    script = Script(
+        Reply(events=[body({"text": "A "}), body({"text": "B"}, finishReason="SAFETY")])
+    )
+    chunks = stream(wrap(client_for(script), Hooks()))
+    assert [it.text for it in chunks] == ["A ", None]
+
+
+def test_a_finished_call_stays_in_a_chat_when_the_next_one_crashes():
+    script = Script([ToolCall("add", {"a": 1}), ToolCall("add", {"a": 0})])
+    client = wrap(
+        client_for(script), Hooks(tool=[guard(lambda ctx, it: 1 // it.args["a"] and None)])
+    )
+    chat = client.chats.create(model=MODEL, config={"tools": [add]})
+    with pytest.raises(Crashed):
+        chat.send_message("hi")
+    finished, left = [it.function_response.response for it in chat.get_history()[2].parts]
+    assert finished == {"result": 3} and "interrupted" in left["error"]
 
 
 def test_the_sdks_own_errors_are_raised():

@@ -13,6 +13,7 @@ from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_stream_writer
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
@@ -34,6 +35,11 @@ SIGNED = {"type": "thinking", "thinking": "hm", "signature": "sig"}
 
 class Contact(BaseModel):
     email: str
+
+
+def strict_saver():
+    """As under LANGGRAPH_STRICT_MSGPACK, which is to become the default."""
+    return InMemorySaver(serde=JsonPlusSerializer(allowed_msgpack_modules=None))
 
 
 @pytest.fixture
@@ -120,6 +126,13 @@ async def test_no_stream_shows_private_state():
     assert ADDRESS not in repr(await all_modes(agent_for(Script("ok"), mask(), **options)))
 
 
+def test_a_thread_opens_with_only_the_types_that_langgraph_trusts(caplog):
+    agent = agent_for(Script("ok", "[EMAIL_2]"), mask(), checkpointer=strict_saver())
+    agent.invoke(saying(ADDRESS), THREAD)
+    state = agent.invoke(saying("ann@example.com"), THREAD)
+    assert state["messages"][-1].text == "ann@example.com" and "SecretStr" not in caplog.text
+
+
 def test_the_chunks_add_up_to_the_stored_message():
     script = Script(["One ", "moment. ", ToolCall("look_up", id="c1")], "Done.")
     events = list(agent_for(script, REDACTING, [look_up]).stream(saying("hi"), stream_mode=MODES))
@@ -174,7 +187,7 @@ async def test_an_interrupt_passes_through_intact(sync, asker):
 
     layers = [swallowing, retry(errors=Exception, delay=0)] if asker == "tool" else [guard(ask)]
     script = Script(ToolCall("pay"), "done")
-    agent = agent_for(script, Hooks(tool=layers), [pay], checkpointer=InMemorySaver())
+    agent = agent_for(script, Hooks(tool=layers), [pay], checkpointer=strict_saver())
     run = (lambda *it: asyncio.to_thread(agent.invoke, *it)) if sync else agent.ainvoke
     assert [it.value for it in (await run(saying("hi"), THREAD))["__interrupt__"]] == [{"pay": 5}]
     assert (await run(Command(resume="yes"), THREAD))["messages"][-1].text == "done"

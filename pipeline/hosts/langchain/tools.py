@@ -8,29 +8,21 @@ from attrs import evolve
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from langgraph.config import get_config
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from returns.result import Success
 
 from pipeline.context import Context
 from pipeline.frozen import EMPTY, thaw
-from pipeline.hooks import Hooks
-from pipeline.hosts._calls import TOOL_RAN, HostCall, declared_only
-from pipeline.hosts._langchain_messages import as_json, from_result, to_result
-from pipeline.hosts._langchain_state import CHANNEL, packed
-from pipeline.hosts._langchain_streams import retold
-from pipeline.hosts._state import Beside
+from pipeline.hosts.langchain.messages import as_json, from_result, to_result
+from pipeline.hosts.langchain.state import update_of
+from pipeline.hosts.langchain.streams import retold
+from pipeline.hosts.shared import Beside, HostCall, declared
 from pipeline.layer import Outcome
 from pipeline.messages import ToolCall, ToolResult
 from pipeline.payloads import Tool
 
 _described = Beside[Tool]()
-
-
-def agent_name() -> str:
-    """The `name` given to `create_agent`."""
-    return str(get_config().get("metadata", {}).get("lc_agent_name", "agent"))
 
 
 def described(tool: BaseTool | dict[str, Any] | None) -> Tool | None:
@@ -39,20 +31,21 @@ def described(tool: BaseTool | dict[str, Any] | None) -> Tool | None:
     def describe(tool: Any) -> Tool:
         it = convert_to_openai_tool(tool)["function"]
         metadata = as_json(getattr(tool, "metadata", None) or {})
-        schema = it.get("parameters", EMPTY)
-        return Tool(it["name"], it.get("description", ""), schema, declared_only, metadata=metadata)
+        return declared(
+            it["name"], it.get("description", ""), it.get("parameters", EMPTY), metadata
+        )
 
     if isinstance(tool, BaseTool):
         return _described.keep(tool, lambda: describe(tool))
     return describe(tool) if tool and tool.keys() & {"function", "parameters"} else None
 
 
-async def call_tool(call: HostCall, hooks: Hooks, given: ToolCallRequest, handler: Any) -> Any:
+async def call_tool(call: HostCall, given: ToolCallRequest, handler: Any) -> Any:
     """What `wrap_tool_call` returns. `handler` takes a context and a request."""
     asked = ToolCall(given.tool_call["name"], given.tool_call["args"], given.tool_call["id"] or "")
     config, written = given.runtime.config, list[Any]()
     # No layer sees what a tool writes to the `custom` stream, so that waits for their verdict.
-    writer = written.append if hooks.tool else given.runtime.stream_writer
+    writer = written.append if call.hooks.tool else given.runtime.stream_writer
 
     async def run(ctx: Context, edited: ToolCall) -> tuple[Outcome[ToolResult], Any]:
         written.clear()
@@ -68,8 +61,7 @@ async def call_tool(call: HostCall, hooks: Hooks, given: ToolCallRequest, handle
         return Success(from_result(message) if message else ToolResult(None)), native
 
     async def through() -> Any:
-        tool = described(given.tool)
-        result, native, untouched = await call.tool(hooks, agent_name(), tool, asked, run)
+        result, native, untouched = await call.tool(described(given.tool), asked, run)
         if untouched:
             for item in written:
                 given.runtime.stream_writer(item)
@@ -78,12 +70,11 @@ async def call_tool(call: HostCall, hooks: Hooks, given: ToolCallRequest, handle
         old = _answer_in(native, asked.id)
         return _replaced(native, old, _edited(old, new)) if old else new
 
-    output = await (retold(config, asked, writer, through) if hooks.tool else through())
+    output = await (retold(config, asked, writer, through) if call.hooks.tool else through())
     # A result that is no error shows that its tool ran, so it can stay a plain message.
     succeeded = isinstance(output, ToolMessage) and output.status == "success"
-    if call.effects in ([], [TOOL_RAN] * succeeded):
+    if not (update := update_of(call)) or (succeeded and call.only_ran_a_tool):
         return output
-    update = {CHANNEL: packed(call.effects)}
     if isinstance(output, ToolMessage):
         return Command(update={"messages": [output], **update})
     return [*_listed(output), Command(update=update)]

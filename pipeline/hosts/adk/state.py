@@ -11,22 +11,24 @@ from google.adk.sessions.state import State
 from google.genai import types
 
 from pipeline.failures import LimitExceeded
-from pipeline.frozen import EMPTY, freeze, thaw
-from pipeline.hosts._calls import HostCall
-from pipeline.hosts._state import Beside, Invocation, NoServices, opening
-from pipeline.payloads import Tool
+from pipeline.frozen import freeze, thaw
+from pipeline.hooks import Hooks
+from pipeline.hosts.shared import Beside, HostCall, Invocation, NoServices
 from pipeline.services import Artifact, SessionKey
 from pipeline.state import Effect, Scope, updated
 
 
-class AdkInvocation(Invocation):
-    """`writers` are the calls that have written each key, and `tools` what each agent offers."""
+class Unconfirmed(Exception):
+    """ADK has to ask a person first."""
 
-    def __init__(self, adk: AdkContext) -> None:
-        super().__init__(updated(EMPTY, opening(EMPTY, adk.invocation_id)))
-        self.key = SessionKey(adk.session.app_name, adk.user_id, adk.session.id)
+
+class AdkInvocation(Invocation):
+    """`writers` are the calls that have written each key. `schemas` are by agent and tool."""
+
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id)
         self.writers: defaultdict[str, set[State]] = defaultdict(set)
-        self.tools: dict[str, Mapping[str, Tool]] = {}
+        self.schemas: dict[tuple[str, str], Mapping[str, Any]] = {}
 
 
 # An `AgentTool` runs its agent in a session that is thrown away. The calls in there belong to the
@@ -35,13 +37,26 @@ delegating: ContextVar[AdkContext | None] = ContextVar("delegating", default=Non
 _invocations = Beside[dict[str, AdkInvocation]]()
 
 
-def call_in(adk: AdkContext) -> tuple[HostCall, AdkInvocation]:
-    """A call that ADK has made this context for, and its invocation."""
+def invocation_of(adk: AdkContext) -> AdkInvocation:
+    """The invocation that ADK has made this context in."""
     outer = delegating.get() or adk
     known = _invocations.keep(outer.session, dict)
-    invocation = known.setdefault(outer.invocation_id, AdkInvocation(outer))
-    services = _Services(adk, outer, invocation)
-    return HostCall(invocation.key, invocation, services, get_args(Scope), adk), invocation
+    return known.setdefault(outer.invocation_id, AdkInvocation(outer.invocation_id))
+
+
+def call_in(hooks: Hooks, adk: AdkContext) -> HostCall:
+    """The call that ADK has made this context for."""
+    outer, invocation = delegating.get() or adk, invocation_of(adk)
+    return HostCall(
+        hooks,
+        adk.agent_name,
+        SessionKey(outer.session.app_name, outer.user_id, outer.session.id),
+        invocation,
+        store=_Services(adk, outer, invocation),
+        scopes=get_args(Scope),
+        deps=adk,
+        signals=(Unconfirmed,),
+    )
 
 
 class _Services(NoServices):
@@ -66,8 +81,12 @@ class _Services(NoServices):
         return state
 
     async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:  # type: ignore[override]
-        data = artifact.data.encode() if isinstance(artifact.data, str) else artifact.data
-        part = types.Part.from_bytes(data=data, mime_type=artifact.mime_type)
+        data, mime_type = artifact.data, artifact.mime_type
+        if isinstance(data, str) and mime_type == "text/plain":
+            part = types.Part(text=data)
+        else:
+            data = data.encode() if isinstance(data, str) else data
+            part = types.Part.from_bytes(data=data, mime_type=mime_type)
         return await self._adk.save_artifact(artifact.name, part, thaw(artifact.metadata) or None)
 
     async def load_artifact(  # type: ignore[override]

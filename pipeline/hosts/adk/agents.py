@@ -1,4 +1,4 @@
-"""Our stacks inside Google's Agent Development Kit."""
+"""Copies a tree of ADK's agents, with the hooks on each one that calls a model."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,23 +7,17 @@ from functools import cache, partial
 from operator import is_
 from typing import Any, TypeVar
 
+from google.adk import agents
+from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.workflow import BaseNode
 from pydantic import PrivateAttr
 
 from pipeline.failures import HookWarning
 from pipeline.hooks import NO_HOOKS, Hooks
-from pipeline.hosts._calls import check, missing
-
-try:
-    from google.adk import agents
-    from google.adk.agents import BaseAgent, LlmAgent
-    from google.adk.tools.agent_tool import AgentTool
-    from google.adk.workflow import BaseNode
-except ModuleNotFoundError as error:
-    raise missing("adk", error) from error
-
-from pipeline.hosts._adk_calls import HookedLlm, remember, run_tool
-
-__all__ = ["wrap"]
+from pipeline.hosts.adk.model import HookedLlm, remember
+from pipeline.hosts.adk.tools import run_tool
+from pipeline.hosts.shared import check
 
 A = TypeVar("A", bound=BaseAgent)
 _KNOWN = {BaseAgent, LlmAgent, agents.SequentialAgent, agents.ParallelAgent, agents.LoopAgent}

@@ -1,6 +1,6 @@
 """One of a host's model or tool calls, through a stack. Each adapter adds only the translation."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,47 +11,41 @@ from returns.result import Failure, Success
 from pipeline.channel import Channel, Send
 from pipeline.context import Context
 from pipeline.events import TextChunk
-from pipeline.failures import Blocked, Denied, HookError, ModelError, Paused, ToolError
-from pipeline.hooks import Hooks, stacks_of
-from pipeline.hosts._state import NOTE, HostRun
+from pipeline.failures import Blocked, Crashed, Denied, HookError, ModelError, Paused, ToolError
+from pipeline.hooks import Hooks
+from pipeline.hosts.shared.state import NOTE, HostRun, Invocation
 from pipeline.layer import Outcome, P, R
 from pipeline.messages import ToolCall, ToolResult
 from pipeline.models.gemini_errors import failure_of
 from pipeline.models.hosted import refused, retry_after
 from pipeline.payloads import ModelRequest, ModelResponse, Tool
+from pipeline.run import new_id
+from pipeline.services import Services, SessionKey
 from pipeline.stack import Stack
-from pipeline.state import Set
+from pipeline.state import Scope, Set
 
 Native = TypeVar("Native")
 
-TOOL_RAN = Set(f"{NOTE}tool_ran", True)
-WITHHELD = "The call or its result was withheld by a policy."
+_TOOL_RAN = Set(f"{NOTE}tool_ran", True)
+_WITHHELD = "The call or its result was withheld by a policy."
 # By name, as each SDK has an HTTP library of its own.
 _LOST = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError"}
 
 
-def check(hooks: Hooks, host: str, reason: str) -> None:
-    """Refuse layers at the hook points that a host does not offer, rather than skip them."""
-    if not isinstance(hooks, Hooks):
-        raise TypeError(f"Expected Hooks(model=[...], tool=[...]), not a {type(hooks).__name__}.")
-    for point, stack in stacks_of(hooks).items():
-        if stack and point not in ("model", "tool"):
-            names = ", ".join(layer.name for layer in stack)
-            raise ValueError(
-                f"{host} has no `{point}` hook point, as {reason}, so {names} would never run. "
-                "Move it to `model` or `tool`, or use our Runner."
-            )
+def declared(
+    name: str, description: str, schema: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> Tool:
+    """One of a host's tools, as layers see it."""
+    return Tool(name, description, schema, _declared_only, metadata=metadata)
 
 
-def missing(extra: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
-    """The error for importing an adapter without its framework."""
-    message = f"pipeline.hosts.{extra} needs {error.name}: pip install 'hookstack[{extra}]'"
-    return ModuleNotFoundError(message, name=error.name)
-
-
-def declared_only(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
-    """The handler of a `Tool` that describes one of a host's."""
+def _declared_only(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
     return Failure(ToolError(f"{call.name} is only declared here. The host runs it."))
+
+
+def no_tool(call: ToolCall) -> ToolError:
+    """What to raise for a call whose tool the host does not have."""
+    return ToolError(f"There is no tool named {call.name!r}.")
 
 
 class Answer(NamedTuple, Generic[R, Native]):
@@ -62,87 +56,115 @@ class Answer(NamedTuple, Generic[R, Native]):
     untouched: bool = False
 
 
+# Makes the host's real call, and gives our form of its value beside the value itself.
 Inner = Callable[[Context, P], Awaitable[tuple[Outcome[R], Native]]]
 
 
 class HostCall(HostRun):
-    """One call. A failure that the host has no way to show is raised."""
+    """Runs calls through `hooks`. A failure that the host has no way to show is raised.
 
-    # Exceptions by which the host steers itself. Layers see a pause, and cannot swallow it.
-    signals: tuple[type[Exception], ...] = ()
+    `signals` are the exceptions by which the host steers itself. Layers see one as a pause, and
+    cannot swallow it. `fixed` names the fields of a request that the host cannot change.
+    """
 
-    async def model(
+    def __init__(
         self,
         hooks: Hooks,
         agent_name: str,
+        key: SessionKey,
+        invocation: Invocation,
+        *,
+        store: Services | None,
+        scopes: Collection[Scope] = ("app", "user"),
+        deps: Any,
+        signals: tuple[type[Exception], ...] = (),
+        fixed: Collection[str] = (),
+    ) -> None:
+        super().__init__(key, invocation, store, scopes, deps)
+        self.hooks, self.agent_name = hooks, agent_name
+        self._signals, self._fixed = signals, fixed
+
+    async def model(
+        self,
         request: ModelRequest,
         ask: Inner[ModelRequest, ModelResponse, Native],
-        send: Send | None = None,
+        send: Send | None,
     ) -> Answer[ModelResponse, Native]:
         """A response, a block, or a failure that the host's model answered with."""
 
-        async def model(ctx: Context, request: ModelRequest) -> Any:
-            outcome, native = await ask(ctx, request)
+        async def model(ctx: Context, edited: ModelRequest) -> Any:
+            for name in self._fixed:
+                if getattr(edited, name) != getattr(request, name):
+                    raise Crashed(f"This host cannot follow a layer's edit of `request.{name}`.")
+            outcome, native = await ask(ctx, edited)
             self.spend((outcome.value_or(None) or outcome.failure()).usage)
             return outcome, native
 
         channel = Channel(send) if send else None
-        ctx = Context(self, await self.apply(()), agent_name, (), channel)
+        ctx = Context(self, await self.apply(()), self.agent_name, (), channel)
         answer: Answer[ModelResponse, Native]
         if (refusal := self.noted("refusal")) is not None:
             answer = Answer(Failure(Blocked(refusal)))
-        elif (final := self.noted(f"final:{agent_name}")) is not None:
-            self.note(f"final:{agent_name}", None)
+        elif (final := self.noted(f"final:{self.agent_name}")) is not None:
+            self.note(f"final:{self.agent_name}", None)
             await ctx.send(TextChunk(final))
             answer = Answer(Success(ModelResponse(final)))
         else:
-            answer = await self._through(hooks.model, ctx, request, model, _model_error)
+            answer = await self._through(self.hooks.model, ctx, request, model, _model_error)
         match answer.outcome:
             case Failure(Blocked(message)):
                 self.note("refusal", message)
                 # A host may resume a turn, whose tools then ran in an earlier invocation.
                 turn = takewhile(lambda it: it.role != "user", reversed(request.messages))
                 if any(not result.is_error for it in turn for result in it.tool_results):
-                    self.write(TOOL_RAN)
+                    self.write(_TOOL_RAN)
             case Failure(failure) if not answer.untouched:
                 raise _raised(failure)
         return answer
 
     async def tool(
-        self,
-        hooks: Hooks,
-        agent_name: str,
-        tool: Tool | None,
-        call: ToolCall,
-        run: Inner[ToolCall, ToolResult, Native],
+        self, tool: Tool | None, call: ToolCall, run: Inner[ToolCall, ToolResult, Native]
     ) -> tuple[ToolResult, Native | None, bool]:
         """What the model is told, the host's own result, and whether the two are the same."""
 
         async def handler(ctx: Context, call: ToolCall) -> Any:
-            self.write(TOOL_RAN)
+            self.write(_TOOL_RAN)
             return await run(ctx, call)
 
         def failed(error: Exception) -> HookError:
             return ToolError(f"The tool {call.name} failed.", cause=error)
 
-        ctx = Context(self, await self.apply(()), agent_name, (), None, tool, call.id)
-        outcome, native, untouched = await self._through(hooks.tool, ctx, call, handler, failed)
+        call = evolve(call, id=call.id or f"call_{new_id()}")
+        ctx = Context(self, await self.apply(()), self.agent_name, (), None, tool, call.id)
+        outcome, native, untouched = await self._through(
+            self.hooks.tool, ctx, call, handler, failed
+        )
         if isinstance(outcome, Success):
             if (result := outcome.unwrap()).final:
-                self.note(f"final:{agent_name}", result.text)
+                self.note(f"final:{self.agent_name}", result.text)
             return result, native, untouched
         match failure := outcome.failure():
             case Blocked(message):  # The call needs a result, so the next model call ends the turn.
                 self.note("refusal", message)
-                return ToolResult(WITHHELD, is_error=True), None, False
+                return ToolResult(_WITHHELD, is_error=True), None, False
             case Denied(message) | ToolError(message):
                 return ToolResult(message or "The call was refused.", is_error=True), None, False
         raise _raised(failure)
 
     @property
+    def blocked(self) -> bool:
+        """Whether the turn was refused, so that the refusal is the answer to each model call."""
+        return self.noted("refusal") is not None
+
+    @property
     def forgettable(self) -> bool:
         """Whether the turn was blocked before any tool ran, so that no model may see it again."""
-        return self.noted("refusal") is not None and not self.noted("tool_ran")
+        return self.blocked and not self.noted("tool_ran")
+
+    @property
+    def only_ran_a_tool(self) -> bool:
+        """Whether `effects` tell nothing that a successful result in the history does not."""
+        return self.effects == [_TOOL_RAN]
 
     async def _through(
         self,
@@ -161,7 +183,7 @@ class HostCall(HostRun):
                 if not signals:
                     attempts.append(attempt := await inner(ctx, payload))
                     return attempt[0]
-            except self.signals as signal:
+            except self._signals as signal:
                 signals.append(signal)
             except HookError as failure:
                 return Failure(failure)
@@ -175,7 +197,7 @@ class HostCall(HostRun):
             raise signals[0]
         if isinstance(outcome, Failure):
             failure = outcome.failure()
-            if failure.cause and (failure in errors or isinstance(failure.cause, self.signals)):
+            if failure.cause and (failure in errors or isinstance(failure.cause, self._signals)):
                 raise failure.cause  # No layer dealt with it, so it goes on as it would have.
         for given, native in reversed(attempts):
             if given == outcome:

@@ -2,16 +2,14 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import groupby
 from typing import Any
 
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
     HumanMessage,
-    SystemMessage,
     ToolMessage,
 )
 from pydantic_core import to_jsonable_python
@@ -22,11 +20,11 @@ from pipeline.run import new_id
 from pipeline.usage import NO_USAGE, Usage
 
 KEY = "langchain"
-BLOCKED = "hookstack_blocked"  # In a refusal's `response_metadata`: whether its turn goes too.
 
 # Providers repeat the text and the calls under these names, where no layer would edit them.
 _ECHOES = {"parsed", "tool_calls", "function_call", "logprobs", "message", "reasoning_content"}
-_CALL_BLOCKS = {"tool_use", "tool_call", "function_call"}
+# The kinds of block that repeat a call, and where each has its arguments.
+_CALL_BLOCKS = {"tool_use": "input", "tool_call": "args", "function_call": "arguments"}
 
 
 def as_json(value: Any) -> Any:
@@ -82,6 +80,12 @@ def _to_block(part: Part) -> Any:
             kind = kind if kind in ("image", "audio", "video") else "file"
             source = {"url": part.uri} if part.uri else {"base64": b64encode(data).decode()}
             return {"type": kind, "mime_type": mime_type} | source
+        case ToolCall(name, args, id) if own and id == _call_id(own):
+            field = _CALL_BLOCKS[own["type"]]
+            return own | {
+                "name": name,
+                field: as_text(args) if field == "arguments" else thaw(args),
+            }
         case Opaque():
             return own
     return None
@@ -90,13 +94,8 @@ def _to_block(part: Part) -> Any:
 def from_message(message: BaseMessage) -> Message:
     """Our form of any message but a tool's."""
     blocks = [message.content] if isinstance(message.content, str) else message.content
-    calls = [ToolCall(it["name"], it["args"], it["id"] or "") for it in _calls(message)]
-    parts = [
-        _from_block(block)
-        for block in blocks
-        # Each provider's package builds these blocks again from `tool_calls`.
-        if block and not (calls and isinstance(block, dict) and block.get("type") in _CALL_BLOCKS)
-    ]
+    calls = _from_calls(message) if isinstance(message, AIMessage) else []
+    parts = [_from_block(block) for block in blocks if block and not (calls and _is_call(block))]
     if isinstance(thought := message.additional_kwargs.get("reasoning_content"), str):
         parts.insert(0, Thought(thought))
     rest = {
@@ -109,8 +108,26 @@ def from_message(message: BaseMessage) -> Message:
     return Message(role, [*parts, *calls], provider=_kept({k: it for k, it in rest.items() if it}))
 
 
-def _calls(message: BaseMessage) -> Sequence[Any]:
-    return getattr(message, "tool_calls", ())
+def _is_call(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") in (*_CALL_BLOCKS, "invalid_tool_call")
+
+
+def _call_id(block: Mapping[str, Any]) -> Any:
+    return block.get("call_id") or block.get("id")
+
+
+def _from_calls(message: AIMessage) -> list[ToolCall]:
+    """The calls, each with the rest of its block, such as an item's id or a cache marker."""
+    blocks: list[Any] = [] if isinstance(message.content, str) else message.content
+    arguments = *_CALL_BLOCKS.values(), "partial_json"
+    rest = {_call_id(it): _without(it, arguments) for it in blocks if _is_call(it)}
+    return [
+        ToolCall(it["name"], it["args"], it["id"] or "", provider=_kept(rest.get(it["id"], {})))
+        for it in message.tool_calls
+    ] + [
+        ToolCall(it["name"] or "", id=it["id"] or "", malformed=it["args"] or "")
+        for it in message.invalid_tool_calls
+    ]
 
 
 def to_message(message: Message) -> BaseMessage:
@@ -123,11 +140,12 @@ def to_message(message: Message) -> BaseMessage:
         return HumanMessage(**fields)
     if loose := [it.text for it in message.parts if isinstance(it, Thought) and not _own(it)]:
         fields.setdefault("additional_kwargs", {})["reasoning_content"] = "".join(loose)
-    calls = [
-        {"name": call.name, "args": thaw(call.args), "id": call.id or f"call_{new_id()}"}
-        for call in message.tool_calls
-    ]
-    return AIMessage(**fields, tool_calls=calls)
+    for call in message.tool_calls:
+        kind = "tool_calls" if call.malformed is None else "invalid_tool_calls"
+        args = thaw(call.args) if call.malformed is None else call.malformed
+        id = call.id or f"call_{new_id()}"  # A cache hit has none.
+        fields.setdefault(kind, []).append({"name": call.name, "args": args, "id": id})
+    return AIMessage(**fields)
 
 
 def from_result(message: ToolMessage) -> ToolResult:
@@ -163,76 +181,3 @@ def usage_of(message: AIMessage) -> Usage:
         return NO_USAGE
     cached = counts.get("input_token_details", {}).get("cache_read") or 0
     return Usage(counts["input_tokens"], counts["output_tokens"], cached)
-
-
-class History:
-    """A request's messages as ours, and the way back, on which the unedited ones are the same."""
-
-    def __init__(self, system: SystemMessage | None, messages: Sequence[BaseMessage]) -> None:
-        self._system, self._given = system, list(_answered(_remembered(messages)))
-        self._systems = [it for it in (system, *self._given) if isinstance(it, SystemMessage)]
-        self.instructions = "\n\n".join(it.text for it in self._systems)
-        self.messages: list[Message] = []
-        self._sources: dict[int, list[BaseMessage]] = {}
-        spoken = (it for it in self._given if not isinstance(it, SystemMessage))
-        for _, group in groupby(spoken, lambda it: isinstance(it, ToolMessage) or object()):
-            sources = list(group)
-            results = [from_result(it) for it in sources if isinstance(it, ToolMessage)]
-            self.messages.append(Message("tool", results) if results else from_message(sources[0]))
-            self._sources[id(self.messages[-1])] = sources
-
-    def restored(self, instructions: str, messages: Sequence[Message]) -> dict[str, Any]:
-        """The `system_message` and `messages` of the request that the layers have made."""
-        if instructions == self.instructions and list(messages) == self.messages:
-            return {"system_message": self._system, "messages": self._given}
-        first, *others = self._instructing(instructions) or [None]
-        return {"system_message": first, "messages": [*others, *self._written(messages)]}
-
-    def _instructing(self, instructions: str) -> list[Any]:
-        if instructions == self.instructions:
-            return self._systems
-        blocks = self._systems[0].content if len(self._systems) == 1 else None
-        if not (instructions and blocks and isinstance(blocks, list)):
-            return [SystemMessage(instructions)] if instructions else []
-        if instructions.startswith(self.instructions):  # A cached prefix keeps its marker.
-            added = instructions.removeprefix(self.instructions)
-            return [SystemMessage([*blocks, {"type": "text", "text": added}])]
-        last = blocks[-1] if isinstance(blocks[-1], dict) else {}
-        return [SystemMessage([last | {"type": "text", "text": instructions}])]
-
-    def _written(self, messages: Sequence[Message]) -> Iterator[BaseMessage]:
-        for message in messages:
-            if sources := self._sources.get(id(message)):
-                yield from sources
-            elif message.role == "tool":
-                yield from map(to_result, message.tool_results)
-            else:
-                yield to_message(message)
-
-
-def _remembered(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """The messages without refusals, or the turns that were blocked before any tool ran."""
-    kept: list[BaseMessage] = []
-    for message in messages:
-        if (whole_turn := message.response_metadata.get(BLOCKED)) is None:
-            kept.append(message)
-        elif whole_turn:
-            while kept and isinstance(kept[-1], AIMessage | ToolMessage):
-                kept.pop()
-            while kept and isinstance(kept[-1], HumanMessage):
-                kept.pop()
-    return kept
-
-
-def _answered(messages: Sequence[BaseMessage]) -> Iterator[BaseMessage]:
-    """With a result for each call that a crash or a cancellation left open, as providers demand."""
-    unanswered: dict[str, str] = {}
-    for message in messages:
-        if isinstance(message, ToolMessage):
-            unanswered.pop(message.tool_call_id, None)
-        else:
-            for id, name in unanswered.items():
-                told = "This call was interrupted, and it is not known whether it took effect."
-                yield ToolMessage(told, name=name, tool_call_id=id, status="error")
-            unanswered = {call["id"]: call["name"] for call in _calls(message) if call["id"]}
-        yield message

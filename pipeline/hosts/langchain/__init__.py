@@ -6,16 +6,14 @@ from typing import Any
 from pipeline.blocking import on_thread, run_blocking
 from pipeline.context import Context
 from pipeline.hooks import Hooks
-from pipeline.hosts._calls import check, missing
+from pipeline.hosts.shared import check, needing
 
-try:
+with needing("langchain"):
     from langchain.agents.middleware import AgentMiddleware
-except ModuleNotFoundError as error:
-    raise missing("langchain", error) from error
 
-from pipeline.hosts._langchain_model import call_model
-from pipeline.hosts._langchain_state import HookState, begin, call_in
-from pipeline.hosts._langchain_tools import call_tool
+from pipeline.hosts.langchain.model import call_model
+from pipeline.hosts.langchain.state import HookState, begin, call_in
+from pipeline.hosts.langchain.tools import call_tool
 
 __all__ = ["middleware"]
 
@@ -41,7 +39,7 @@ class _Middleware(AgentMiddleware[Any, Any, Any]):
         self._hooks, self._app = hooks, app
 
     async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
-        return await begin(self._app, state, runtime)
+        return await begin(self._hooks, self._app, state, runtime)
 
     async def awrap_model_call(self, request: Any, handler: Any) -> Any:
         return await self._wrap(call_model, request, lambda ctx, it: handler(it))
@@ -59,8 +57,8 @@ class _Middleware(AgentMiddleware[Any, Any, Any]):
         return run_blocking(self._wrap(call_tool, request, _threaded(handler)))
 
     async def _wrap(self, through: Any, request: Any, handler: Any) -> Any:
-        call = call_in(self._app, request.state, request.runtime)
-        return await through(call, self._hooks, request, handler)
+        call = call_in(self._hooks, self._app, request.state, request.runtime)
+        return await through(call, request, handler)
 
 
 def _threaded(handler: Callable[[Any], Any]) -> Callable[[Context, Any], Awaitable[Any]]:

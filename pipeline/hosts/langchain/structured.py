@@ -1,0 +1,48 @@
+"""A `response_format`, which layers see as an `output_schema` and an answer in JSON text."""
+
+import json
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from attrs import evolve
+from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
+
+from pipeline.failures import ModelError
+from pipeline.frozen import as_text
+from pipeline.hosts.langchain.messages import KEY
+from pipeline.messages import Message, Thought, ToolCall
+
+
+class Format:
+    """`specs` describe the kinds of answer that a request accepts. Plain text has none."""
+
+    def __init__(self, wanted: Any) -> None:
+        self.specs: list[Any] = []
+        if isinstance(wanted, ProviderStrategy):
+            self.specs = [wanted.schema_spec]
+        elif wanted is not None:
+            strategy = wanted if isinstance(wanted, ToolStrategy) else ToolStrategy(wanted.schema)
+            self.specs = strategy.schema_specs
+
+    @property
+    def schema(self) -> Mapping[str, Any] | None:
+        """The request's `output_schema`."""
+        schemas = [spec.json_schema for spec in self.specs]
+        return {"anyOf": schemas} if schemas[1:] else next(iter(schemas), None)
+
+    def spelled_out(self, message: Message) -> Message:
+        """A structured answer that came as a tool call, as text. Any other message is as it was."""
+        calls = message.tool_calls
+        if len(calls) != 1 or calls[0].name not in {spec.name for spec in self.specs}:
+            return message
+        aside = [Thought(message.text, {KEY: {"type": "text"}})] if message.text else []
+        others = [it for it in message.parts if not isinstance(it, str | ToolCall)]
+        return evolve(message, parts=[*others, *aside, as_text(calls[0].args)])
+
+    def parsed(self, text: str, called: Collection[str]) -> Any:
+        """The `structured_response` in a text: of the kind that the model `called`, if it did."""
+        for spec in [spec for spec in self.specs if spec.name in called] or self.specs:
+            with suppress(ValueError):
+                return OutputToolBinding.from_schema_spec(spec).parse(json.loads(text))
+        raise ModelError("The answer that left the model stack does not fit the `response_format`.")

@@ -1,0 +1,77 @@
+"""State in the places that hosts offer for it: a string that they carry along, or a plain store."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from attrs import astuple
+
+from pipeline.failures import StoreError
+from pipeline.frozen import EMPTY, freeze, thaw
+from pipeline.services import SessionKey
+from pipeline.state import Add, Append, Delete, Effect, Set, scope_of, updated
+
+VERSION = 1
+_EFFECTS = {kind.__name__: kind for kind in (Set, Add, Append, Delete)}
+
+
+def packed(effects: Iterable[Effect]) -> str:
+    """The effects as JSON."""
+    rows = [[type(effect).__name__, *astuple(effect, recurse=False)] for effect in effects]
+    return json.dumps({"version": VERSION, "effects": rows})
+
+
+def unpacked(*batches: str) -> Mapping[str, Any]:
+    """The state that these packed effects add up to."""
+    rows = [row for batch in batches for row in _current(json.loads(batch))["effects"]]
+    return updated(EMPTY, [_EFFECTS[kind](*fields) for kind, *fields in rows])
+
+
+def _current(stored: Any) -> Any:
+    if stored["version"] > VERSION:
+        raise StoreError("This state was written by a later release of hookstack. Upgrade it.")
+    return stored
+
+
+class NoServices:
+    """A host's services, of which a subclass supplies those that it has."""
+
+    async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
+        return EMPTY
+
+    async def _missing(self, *_: Any, **__: Any) -> NoReturn:
+        raise StoreError("This host has no place for artifacts or memory. Use our Runner for them.")
+
+    save_artifact = load_artifact = list_artifacts = search_memory = _missing
+
+
+class Documents(NoServices):
+    """`app:` and `user:` keys, in a store that gets and puts a document by scope and owner.
+
+    Such a store has no transactions, so writes are exact only within a process.
+    """
+
+    _lock = threading.Lock()
+
+    def __init__(
+        self, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]
+    ) -> None:
+        self._get, self._put = get, put
+
+    async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
+        return await asyncio.to_thread(self._apply, key, effects)
+
+    def _apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
+        owners = {"app": json.dumps([key.app])}
+        if key.user_id:
+            owners["user"] = json.dumps([key.app, key.user_id])
+        with self._lock:
+            documents = [self._get(*place) for place in owners.items()]
+            before = {k: v for it in documents if it for k, v in _current(it)["state"].items()}
+            state = updated(freeze(before), effects)
+            for scope in {scope_of(effect.key) for effect in effects}:
+                own = {name: thaw(it) for name, it in state.items() if scope_of(name) == scope}
+                self._put(scope, owners[scope], {"version": VERSION, "state": own})
+        return state

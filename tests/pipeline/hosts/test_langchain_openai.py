@@ -1,0 +1,89 @@
+"""LangChain with a real provider's package and SDK, over loopback."""
+
+import json
+
+import pytest
+
+pytest.importorskip("langchain")
+pytest.importorskip("langchain_openai")
+
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
+
+from middlewares import cache, mask, redact, retry
+from pipeline import Hooks
+from pipeline.hosts.langchain import middleware
+from tests.helpers import ADDRESS
+from tests.loopback import Loopback, Reply
+from tests.pipeline.hosts.on_langchain import MODES, saying
+
+
+def pay(to: str) -> str:
+    """Pay someone."""
+    return f"Paid {to}."
+
+
+def agent_at(server, hooks, **options):
+    model = ChatOpenAI(model="m", api_key="dummy", base_url=server.url, max_retries=0, **options)
+    return create_agent(model, [pay], middleware=[middleware(hooks)], checkpointer=InMemorySaver())
+
+
+def thread(id):
+    return {"configurable": {"thread_id": id, "user_id": "ann"}}
+
+
+def calling(arguments):
+    function = {"name": "pay", "arguments": arguments}
+    return {"tool_calls": [{"index": 0, "id": "c1", "type": "function", "function": function}]}
+
+
+def streamed(*deltas):
+    choices = [{"delta": {"role": "assistant", **delta}} for delta in deltas]
+    choices.append({"delta": {}, "finish_reason": "stop"})
+    return Reply(events=[{"choices": [{"index": 0, **it}]} for it in choices])
+
+
+async def test_every_stream_mode_shows_only_what_left_the_stack():
+    replies = [
+        Reply({"error": {"message": "Overloaded."}}, 503),
+        streamed({"content": "One moment. "}, calling('{"to": "ann"}')),
+        streamed({"content": "Write to bob@exa"}, {"content": "mple.com now."}),
+    ]
+    with Loopback(*replies) as server:
+        agent = agent_at(server, Hooks(model=[redact(), cache(), retry(delay=0)]))
+        for id in "missed", "hit":
+            events = [it async for it in agent.astream(saying("hi"), thread(id), stream_mode=MODES)]
+            text = "".join(it[0].text for mode, it in events if mode == "messages")
+            assert text == "One moment. Paid ann.Write to [EMAIL REDACTED] now."
+            assert "bob@" not in repr(events)
+            _, asked, result, _ = agent.get_state(thread(id)).values["messages"]
+            assert asked.tool_calls[0]["id"] == result.tool_call_id
+            assert (result.tool_call_id == "c1") == (id == "missed")
+    assert len(server.requests) == 3
+
+
+def test_a_malformed_call_survives_an_edit_and_is_not_cached():
+    with Loopback(streamed({"content": ADDRESS}, calling("to=ann"))) as server:
+        agent = agent_at(server, Hooks(model=[redact(), cache()]), streaming=True)
+        for id in "ab":
+            said = agent.invoke(saying("hi"), thread(id))["messages"][1]
+            assert (said.text, said.invalid_tool_calls[0]["args"]) == ("[EMAIL REDACTED]", "to=ann")
+    assert len(server.requests) == 2
+
+
+def test_an_edited_call_keeps_the_item_id_that_ties_it_to_its_reasoning():
+    def response(id, *output):
+        return Reply({"id": id, "object": "response", "status": "completed", "output": output})
+
+    reasoning = {"type": "reasoning", "id": "rs_1", "summary": []}
+    call = {"type": "function_call", "id": "fc_1", "call_id": "c1", "name": "pay"}
+    call["arguments"] = json.dumps({"to": "[EMAIL_1]"})
+    text = {"type": "output_text", "text": "Paid [EMAIL_1].", "annotations": []}
+    said = {"type": "message", "id": "msg_1", "role": "assistant", "content": [text]}
+    with Loopback(response("resp_1", reasoning, call), response("resp_2", said)) as server:
+        agent = agent_at(server, mask(), use_responses_api=True)
+        state = agent.invoke(saying(f"Pay {ADDRESS}"), thread("a"))
+    assert [it.text for it in state["messages"][2:]] == [f"Paid {ADDRESS}."] * 2
+    assert server.requests[1].body["input"][1:3] == [reasoning, call]
+    assert ADDRESS not in str(server.requests[1].body)
