@@ -1,6 +1,8 @@
 """A turn that uses every stored record, and short ways to write sessions."""
 
+import json
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import sqlalchemy
 
@@ -10,6 +12,8 @@ from pipeline.services import SessionKey
 from pipeline.stores.base import Pause, Step, Transfer
 from tests.pipeline.samples import AWKWARD, CONVERSATION, SIGNED
 
+# Written by release 0.1.0. Never regenerate it: every later release must open it as it is.
+DUMP = json.loads(Path(__file__).with_name("version1.json").read_text())
 KEY = SessionKey("app", "user", "session")
 CALL = ToolCall("pay", {"to": AWKWARD}, "c1", provider=SIGNED)
 JOURNAL = (
@@ -63,3 +67,17 @@ def execute(url, statement, values=None):
     with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).begin() as connection:
         result = connection.execute(sqlalchemy.text(statement), values)
         return [dict(row) for row in result.mappings()] if result.returns_rows else None
+
+
+def restore(url, tables):
+    """Make a version 1 database with these rows."""
+    for statement in DUMP["schema"]["both"] + DUMP["schema"][url.partition(":")[0]]:
+        execute(url, statement)
+    for table, rows in tables.items():
+        names = list(rows[0])
+        insert = f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
+        execute(url, insert, [{k: _cell(v) for k, v in row.items()} for row in rows])
+
+
+def _cell(value):
+    return value["bytes"].encode("utf-8", "surrogateescape") if isinstance(value, dict) else value

@@ -1,10 +1,8 @@
 """What is on disk: old databases open, newer and foreign ones are left alone."""
 
-import json
 import sqlite3
 import time
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -12,26 +10,14 @@ from pipeline import Approve, Artifact, Set, StoreError
 from pipeline.stores import SQLStore
 from pipeline.stores.base import Stored
 from tests.pipeline.samples import AWKWARD, CONVERSATION
-from tests.pipeline.stores.samples import JOURNAL, KEY, PAUSE, execute
+from tests.pipeline.stores.samples import DUMP, JOURNAL, KEY, PAUSE, execute, restore
 from tests.pipeline.stores.workers import bank, careful_bank, lines
-
-# Written by release 0.1.0. Never regenerate it: every later release must open it as it is.
-DUMP = json.loads(Path(__file__).with_name("version1.json").read_text())
 
 
 @pytest.fixture
 def version1(database_url):
-    for statement in DUMP["schema"]["both"] + DUMP["schema"][database_url.partition(":")[0]]:
-        execute(database_url, statement)
-    for table, rows in DUMP["rows"].items():
-        names = list(rows[0])
-        insert = f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
-        execute(database_url, insert, [{k: cell(v) for k, v in row.items()} for row in rows])
+    restore(database_url, DUMP["rows"])
     return database_url
-
-
-def cell(value):
-    return value["bytes"].encode("utf-8", "surrogateescape") if isinstance(value, dict) else value
 
 
 def contents(url):
