@@ -15,16 +15,20 @@ from middlewares._parts.options import (
 from middlewares._parts.pii.redactor import FOR_OBSERVERS
 from pipeline import (
     AgentCall,
+    Blocked,
     Context,
     Crashed,
     Handler,
     Handoff,
+    HookError,
     Layer,
     Media,
     Message,
     ModelRequest,
     ModelResponse,
+    Opaque,
     Outcome,
+    Part,
     Reply,
     ToolCall,
     ToolResult,
@@ -107,10 +111,17 @@ def _shown(value: object) -> str:
         case AgentCall() | ModelResponse() | Reply():
             return _shown(value.message)
         case Message():
-            parts = FOR_OBSERVERS.message(value).parts
-            # A URI may be signed.
-            parts = tuple(evolve(it, uri="") if isinstance(it, Media) else it for it in parts)
-            return repr(Message(value.role, parts))
+            return repr(Message(value.role, map(_bare, FOR_OBSERVERS.message(value).parts)))
         case ToolCall() | ToolResult():
             return repr(FOR_OBSERVERS.part(value))
+        case HookError():
+            said = f"{value.message} {value.reason}" if isinstance(value, Blocked) else str(value)
+            return f"{type(value).__name__}({FOR_OBSERVERS.text(said.strip())!r})"
     return FOR_OBSERVERS.text(repr(value))
+
+
+def _bare(part: Part) -> Part:
+    """A part without what cannot be redacted: a URI, which may be signed, or a provider's data."""
+    if isinstance(part, Media):
+        return evolve(part, uri="")
+    return Opaque({}) if isinstance(part, Opaque) else part

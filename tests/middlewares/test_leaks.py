@@ -14,6 +14,7 @@ from pipeline import (
     Media,
     Message,
     ModelError,
+    Opaque,
     Provide,
     Runner,
     Thought,
@@ -36,12 +37,13 @@ async def send(ctx, to: str):
 
 
 async def fail():
-    raise ToolError(f"{ADDRESS} is unknown.")
+    raise ToolError(f"{ADDRESS} and {PHONE} are unknown.")
 
 
 async def converse(hooks):
     """Two turns with personal data in every place that can hold it. The second one fails."""
-    said = [Thought(ADDRESS), f"To {ADDRESS}.", ToolCall("send", {"to": ADDRESS}), ToolCall("fail")]
+    calls = [ToolCall("send", {"to": ADDRESS}), ToolCall("fail")]
+    said = [Thought(ADDRESS), Opaque({"code": ADDRESS}), f"To {ADDRESS}.", *calls]
     b = Agent("b", model=Scripted(f"Call {PHONE}.", ModelError(f"{KEY} is wrong.")))
     model = Scripted(said, ToolCall("transfer_to_b"))
     a = Agent("a", model=model, instructions=f"Use {KEY}.", tools=[send, fail], handoffs=[b])
