@@ -150,7 +150,7 @@ async def fails_with_text(ctx, request, next):
 def test_a_wrong_result_names_the_layer_and_what_was_expected(layer, got):
     crash = probe(Stack(passing, layer), REQUEST).result.failure()
     assert isinstance(crash, Crashed) and crash.layer == layer.__name__
-    assert got in str(crash) and "Success(ModelResponse)" in str(crash)
+    assert all(said in str(crash) for said in (layer.__name__, got, "Success(ModelResponse)"))
 
 
 def test_a_raise_keeps_its_cause_and_hides_its_message():

@@ -116,6 +116,8 @@ async def test_a_run_guard_holds_on_resume_and_the_pause_is_kept(pay, paid):
     )
     decisions = approving(await runner.run("go"))
     assert (await runner.resume(decisions, deps="closed")).unwrap().blocked and not paid
+    chunks, _ = await drain(runner.resume_stream(decisions, deps="closed"))
+    assert chunks == ["Closed."] and not paid
     assert (await runner.resume(decisions)).unwrap().text == "ok"
     assert isinstance((await runner.resume(decisions)).failure(), InvalidInput) and paid == ["A"]
 
