@@ -2,7 +2,7 @@
 
 from pipeline.callbacks.adk import adk_callbacks
 from pipeline.callbacks.kader import kader_callbacks
-from pipeline.callbacks.kader_bases import (
+from pipeline.callbacks.kader.bases import (
     BaseCallback,
     CallbackContext,
     CallbackEvent,
@@ -12,7 +12,7 @@ from pipeline.callbacks.kader_bases import (
     ToolCallback,
 )
 from pipeline.callbacks.lifecycle import agent_hooks, run_hooks
-from pipeline.callbacks.lifecycle_bases import AgentHooks, RunHooks
+from pipeline.callbacks.lifecycle.bases import AgentHooks, RunHooks
 
 __all__ = [
     "AgentHooks",

@@ -5,11 +5,10 @@ from functools import partial, wraps
 from inspect import Parameter, signature
 from typing import Any
 
+from pipeline import Context, ToolResult
 from pipeline.blocking import BlockingContext, is_async
-from pipeline.callbacks._adk_context import Actions, AdkContext, invoke, with_actions
-from pipeline.context import Context
+from pipeline.callbacks.adk.context import Actions, AdkContext, invoke, with_actions
 from pipeline.layer import name_of
-from pipeline.messages import ToolResult
 
 
 def adapt(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from inspect import Signature, signature
 from typing import Any, NamedTuple, TypeAlias
 
-from pipeline.callbacks._calling import Callback, label
+from pipeline.callbacks.calling import Callback, label
 
 Form: TypeAlias = tuple[str, ...]
 

@@ -14,20 +14,17 @@ from typing import Any, NoReturn
 
 from attrs import define, evolve
 
-from pipeline import bridge
+from pipeline import Context, Media, Paused, ToolResult, bridge
 from pipeline.agents.turn import Frame, Turn
 from pipeline.blocking import on_thread
-from pipeline.callbacks._adk_state import State, desk_of
-from pipeline.context import Context
-from pipeline.failures import Paused
+from pipeline.callbacks.adk.state import State, desk_of
 from pipeline.frozen import EMPTY
-from pipeline.messages import Media, ToolResult
 
 
 def adk_values() -> Any:
     """The module of conversions that needs ADK itself."""
     try:
-        return import_module("pipeline.callbacks._adk_values")
+        return import_module("pipeline.callbacks.adk.values")
     except ModuleNotFoundError as error:
         message = "This needs ADK's own types: pip install 'hookstack[adk]'"
         raise ModuleNotFoundError(message, name=error.name) from None

@@ -7,8 +7,7 @@ from attrs import frozen
 from returns.result import Failure, Success
 
 from pipeline.blocking import resolved
-from pipeline.callbacks import _kader_values as values
-from pipeline.callbacks._calling import (
+from pipeline.callbacks.calling import (
     CANCELLED,
     Callback,
     blaming,
@@ -19,7 +18,8 @@ from pipeline.callbacks._calling import (
     styled,
     with_arguments,
 )
-from pipeline.callbacks.kader_bases import ONLY_WATCH, BaseCallback, CallbackContext, CallbackEvent
+from pipeline.callbacks.kader import values
+from pipeline.callbacks.kader.bases import ONLY_WATCH, BaseCallback, CallbackContext, CallbackEvent
 from pipeline.context import Context
 from pipeline.failures import Denied, ToolError
 from pipeline.frozen import thaw

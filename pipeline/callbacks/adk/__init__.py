@@ -12,8 +12,8 @@ from attrs import evolve, frozen
 from returns.result import Failure, Success
 
 from pipeline.agents.turn import turn_of
-from pipeline.callbacks._adk_binding import Bound, bind_all
-from pipeline.callbacks._adk_context import (
+from pipeline.callbacks.adk.binding import Bound, bind_all
+from pipeline.callbacks.adk.context import (
     Actions,
     AdkContext,
     adk_values,
@@ -21,7 +21,7 @@ from pipeline.callbacks._adk_context import (
     invoke,
     with_actions,
 )
-from pipeline.callbacks._calling import (
+from pipeline.callbacks.calling import (
     CANCELLED,
     Callback,
     blaming,

@@ -15,7 +15,7 @@ from returns.result import Success
 from pipeline.agents.journal import transcript
 from pipeline.agents.turn import Turn
 from pipeline.blocking import resolved
-from pipeline.callbacks._calling import (
+from pipeline.callbacks.calling import (
     CANCELLED,
     Body,
     Callback,
@@ -24,7 +24,7 @@ from pipeline.callbacks._calling import (
     methods_of,
     shown,
 )
-from pipeline.callbacks.lifecycle_bases import AgentHooks, RunHooks
+from pipeline.callbacks.lifecycle.bases import AgentHooks, RunHooks
 from pipeline.context import Context
 from pipeline.failures import Blocked, Denied, Paused
 from pipeline.hooks import Hooks

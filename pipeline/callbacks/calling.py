@@ -10,10 +10,8 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from returns.result import Failure
 
-from pipeline.context import Context
-from pipeline.failures import Cancelled, Crashed, HookWarning, Paused, StoreError
+from pipeline import Cancelled, Context, Crashed, HookWarning, Paused, StoreError, ToolCall
 from pipeline.layer import Handler, Layer, Outcome, Point, describe, name_of, streaming
-from pipeline.messages import ToolCall
 
 logger = logging.getLogger("pipeline.callbacks")
 

@@ -12,10 +12,8 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure, Success
 
+from pipeline import Message, ModelRequest, ModelResponse, Outcome, ToolCall, ToolResult
 from pipeline.frozen import as_text, thaw
-from pipeline.layer import Outcome
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.payloads import ModelRequest, ModelResponse
 
 
 @dataclass

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.failures import Blocked, Denied
-from pipeline.messages import Message
+from pipeline import Blocked, Denied, Message
 from pipeline.services import SessionKey
 
 

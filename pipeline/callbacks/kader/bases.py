@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-from pipeline.callbacks._calling import logger
+from pipeline.callbacks.calling import logger
 
 
 class CallbackEvent(StrEnum):
