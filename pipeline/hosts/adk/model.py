@@ -11,14 +11,11 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from returns.result import Failure
 
-from pipeline.context import Context
-from pipeline.events import TextChunk
+from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk
 from pipeline.hosts.adk.state import call_in, invocation_of
 from pipeline.hosts.shared import Beside, Emit, relayed
 from pipeline.hosts.shared.gemini import GeminiRequest, chunk_content, send_text, unjudged_removed
-from pipeline.layer import Outcome
 from pipeline.models._adk_format import from_llm_response, to_llm_response
-from pipeline.payloads import ModelRequest, ModelResponse
 
 _contexts = Beside[AdkContext]()
 

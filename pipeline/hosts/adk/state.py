@@ -10,9 +10,7 @@ from google.adk.agents.context import Context as AdkContext
 from google.adk.sessions.state import State
 from google.genai import types
 
-from pipeline.failures import LimitExceeded
-from pipeline.frozen import freeze, thaw
-from pipeline.hooks import Hooks
+from pipeline import Hooks, LimitExceeded, freeze, thaw
 from pipeline.hosts.shared import Beside, HostCall, Invocation, NoServices
 from pipeline.services import Artifact, SessionKey
 from pipeline.state import Effect, Scope, updated

@@ -8,15 +8,10 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from returns.result import Success
 
-from pipeline.blocking import resolved
-from pipeline.context import Context
-from pipeline.failures import HookError, ToolError
+from pipeline import Context, HookError, Hooks, Outcome, ToolCall, ToolError, ToolResult, resolved
 from pipeline.frozen import EMPTY, freeze, thaw
-from pipeline.hooks import Hooks
 from pipeline.hosts.adk.state import Unconfirmed, call_in, delegating, invocation_of
 from pipeline.hosts.shared import declared, no_tool, restored
-from pipeline.layer import Outcome
-from pipeline.messages import ToolCall, ToolResult
 
 # A handoff is no tool call on our runner either, and rules for tools would deny it.
 TRANSFER = "transfer_to_agent"

@@ -9,14 +9,11 @@ from google.genai import models, types
 from pydantic import TypeAdapter
 from returns.result import Failure
 
+from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk
 from pipeline.blocking import on_thread
-from pipeline.context import Context
-from pipeline.events import TextChunk
 from pipeline.hosts.shared import Emit, HostCall
 from pipeline.hosts.shared.gemini import GeminiRequest, chunk_content, send_text, unjudged_removed
-from pipeline.layer import Outcome
 from pipeline.models.gemini_responses import from_response, merge, text_of, to_response
-from pipeline.payloads import ModelRequest, ModelResponse
 
 Config = types.GenerateContentConfig
 Response = types.GenerateContentResponse

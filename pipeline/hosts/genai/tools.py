@@ -6,14 +6,11 @@ from typing import Any
 
 from google.genai import types
 
+from pipeline import Context, Tool, ToolCall, ToolResult, ToolStarted
 from pipeline.agents.tools import runner_of, tool
-from pipeline.context import Context
-from pipeline.events import ToolStarted
 from pipeline.frozen import EMPTY, thaw
 from pipeline.hosts.shared import Emit, HostCall, no_tool
 from pipeline.layer import Handler, Outcome, name_of
-from pipeline.messages import ToolCall, ToolResult
-from pipeline.payloads import Tool
 
 Functions = Mapping[str, tuple[Tool, Handler[ToolCall, ToolResult]]]
 

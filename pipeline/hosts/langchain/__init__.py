@@ -3,9 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from pipeline import Context, Hooks
 from pipeline.blocking import on_thread, run_blocking
-from pipeline.context import Context
-from pipeline.hooks import Hooks
 from pipeline.hosts.shared import check, needing
 
 with needing("langchain"):

@@ -12,9 +12,7 @@ from langgraph.config import get_config
 from langgraph.types import Command
 from returns.result import Failure, Success
 
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.frozen import thaw
+from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk, thaw
 from pipeline.hosts.langchain.history import History, refusal
 from pipeline.hosts.langchain.messages import as_json, from_message, to_message, usage_of
 from pipeline.hosts.langchain.state import update_of
@@ -22,8 +20,6 @@ from pipeline.hosts.langchain.streams import Audience, Tap, telling
 from pipeline.hosts.langchain.structured import Format
 from pipeline.hosts.langchain.tools import described
 from pipeline.hosts.shared import HostCall, restored
-from pipeline.layer import Outcome
-from pipeline.payloads import ModelRequest, ModelResponse
 from pipeline.run import new_id
 
 Request = lc.ModelRequest[Any]
@@ -59,7 +55,7 @@ async def call_model(call: HostCall, given: Request, handler: Any) -> Any:
     streaming = audience.streaming or getattr(given.model, "streaming", None) is True
     # A structured answer may come as a call, after text that is then no part of it.
     streaming &= isinstance(given.response_format, ProviderStrategy | None)
-    async with telling(audience, given.model, list(given.messages)) as told:
+    async with telling(audience, given.model, request.model, list(given.messages)) as told:
         outcome, native, untouched = await call.model(
             request, ask, told.send if streaming else None
         )

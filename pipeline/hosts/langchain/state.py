@@ -10,10 +10,9 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.store.base import BaseStore
 from pydantic import SecretStr
 
-from pipeline.hooks import Hooks
+from pipeline import Hooks, Set
 from pipeline.hosts.shared import Beside, Documents, HostCall, Invocation, packed, unpacked
 from pipeline.services import SessionKey
-from pipeline.state import Set
 
 CHANNEL = "hookstack"
 

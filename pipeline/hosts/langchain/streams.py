@@ -17,9 +17,7 @@ from langgraph.constants import TAG_NOSTREAM
 from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime
 
-from pipeline.events import TextChunk
-from pipeline.frozen import thaw
-from pipeline.messages import ToolCall
+from pipeline import TextChunk, ToolCall, thaw
 from pipeline.run import new_id
 
 
@@ -133,11 +131,15 @@ class Telling:
 
 @asynccontextmanager
 async def telling(
-    audience: Audience, model: object, messages: list[BaseMessage]
+    audience: Audience, model: Any, name: str, messages: list[BaseMessage]
 ) -> AsyncIterator[Telling]:
     """Tell the audience of a model call's start, and of its failure if it fails."""
-    name = type(model).__name__
-    (run,) = await audience.manager.on_chat_model_start({"name": name}, [messages], name=name)
+    # Readers pick out a model's chunks by its tags, and price them by its name.
+    audience.manager.add_tags(getattr(model, "tags", None) or [], inherit=False)
+    about = {"ls_model_name": name} | (getattr(model, "metadata", None) or {})
+    audience.manager.add_metadata(about, inherit=False)
+    kind = type(model).__name__
+    (run,) = await audience.manager.on_chat_model_start({"name": kind}, [messages], name=kind)
     try:
         yield Telling(run)
     except BaseException as error:

@@ -8,10 +8,9 @@ from typing import Any
 from attrs import evolve
 from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
 
-from pipeline.failures import ModelError
+from pipeline import Message, ModelError, Thought, ToolCall
 from pipeline.frozen import as_text
 from pipeline.hosts.langchain.messages import KEY
-from pipeline.messages import Message, Thought, ToolCall
 
 
 class Format:

@@ -12,15 +12,12 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from returns.result import Success
 
-from pipeline.context import Context
+from pipeline import Context, Outcome, Tool, ToolCall, ToolResult
 from pipeline.frozen import EMPTY, thaw
 from pipeline.hosts.langchain.messages import as_json, from_result, to_result
 from pipeline.hosts.langchain.state import update_of
 from pipeline.hosts.langchain.streams import retold
 from pipeline.hosts.shared import Beside, HostCall, declared
-from pipeline.layer import Outcome
-from pipeline.messages import ToolCall, ToolResult
-from pipeline.payloads import Tool
 
 _described = Beside[Tool]()
 

@@ -6,13 +6,11 @@ from typing import Any
 from attrs import evolve
 from google.genai import types
 
-from pipeline.context import Context
-from pipeline.events import TextChunk
+from pipeline import Context, ModelRequest, TextChunk
 from pipeline.hosts.shared.originals import Originals
 from pipeline.models.gemini_format import from_request, to_config
 from pipeline.models.gemini_parts import from_content, to_content
 from pipeline.models.gemini_responses import is_withheld, text_of
-from pipeline.payloads import ModelRequest
 
 
 class GeminiRequest:

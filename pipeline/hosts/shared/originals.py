@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from pipeline.frozen import thaw
-from pipeline.messages import Message
+from pipeline import Message, thaw
 
 T = TypeVar("T")
 

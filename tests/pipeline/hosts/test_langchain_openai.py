@@ -51,12 +51,14 @@ async def test_every_stream_mode_shows_only_what_left_the_stack():
         streamed({"content": "Write to bob@exa"}, {"content": "mple.com now."}),
     ]
     with Loopback(*replies) as server:
-        agent = agent_at(server, Hooks(model=[redact(), cache(), retry(delay=0)]))
+        agent = agent_at(server, Hooks(model=[redact(), cache(), retry(delay=0)]), tags=["main"])
         for id in "missed", "hit":
             events = [it async for it in agent.astream(saying("hi"), thread(id), stream_mode=MODES)]
             text = "".join(it[0].text for mode, it in events if mode == "messages")
             assert text == "One moment. Paid ann.Write to [EMAIL REDACTED] now."
             assert "bob@" not in repr(events)
+            _, about = next(it for mode, it in events if mode == "messages")
+            assert (about["tags"], about["ls_model_name"]) == (["main"], "m")
             _, asked, result, _ = agent.get_state(thread(id)).values["messages"]
             assert asked.tool_calls[0]["id"] == result.tool_call_id
             assert (result.tool_call_id == "c1") == (id == "missed")
