@@ -3,18 +3,19 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from inspect import signature
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Generic, Literal, TypeAlias, get_args
 
 from attrs import evolve, field, frozen
 from returns.result import Result
+from typing_extensions import TypeVar
 
 from pipeline.blocking import BlockingContext, is_async
 from pipeline.context import Context
 from pipeline.failures import HookError
 from pipeline.frozen import EMPTY, FrozenDict
 
-P = TypeVar("P")
-R = TypeVar("R")
+P = TypeVar("P", default=Any)  # A lambda says nothing of its payload.
+R = TypeVar("R", default=Any)
 
 Outcome: TypeAlias = Result[R, HookError]
 Handler: TypeAlias = Callable[[Context, P], Awaitable[Outcome[R]]]
@@ -42,6 +43,7 @@ class Layer(Generic[P, R]):
     roles: frozenset[str] = frozenset()
     inside: Mapping[str, str] = EMPTY
     parts: tuple["Layer[P, R]", ...] = ()
+    tools: tuple[str, ...] = ()
     _call: Callable[..., Awaitable[Outcome[R]]] = field(init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -112,12 +114,14 @@ def describe(
     points: Iterable[Point] = POINTS,
     roles: Iterable[str] = (),
     inside: Mapping[str, str] = EMPTY,
+    tools: Iterable[str] = (),
 ) -> Callable[[Middleware[P, R]], Layer[P, R]]:
     """A decorator that gives a layer its name, and the `options` shown beside it (never secrets).
 
     `points` are the stacks that it fits. `inside` maps each layer name or role that must be
     outside this one to the reason, and `Hooks` warn when it is not. "tool:role" applies only on
     the `tool` stack, and "*:role" also looks at the stacks that run inside this layer's own.
+    `tools` are the names that it singles out, and a `Runner` warns of one that looks misspelt.
     """
     fits = tuple(points)
     if not set(fits) <= set(POINTS):
@@ -133,6 +137,7 @@ def describe(
             points=fits,
             roles=frozenset(roles),
             inside=FrozenDict(inside),
+            tools=tuple(tools),
         )
 
     return decorate

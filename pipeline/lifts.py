@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from returns.result import Failure, Success
+from typing_extensions import TypeVar
 
 from pipeline.blocking import is_async, resolved
 from pipeline.context import Context
@@ -25,8 +26,9 @@ from pipeline.stack import Stack
 
 logger = logging.getLogger("pipeline")
 
-T = TypeVar("T")
-Small: TypeAlias = Callable[[Context, P], Awaitable[T] | T]
+T = TypeVar("T", default=Any)
+# A function of `(ctx, value)`. Its `ctx` is a `Context` or, in a plain `def`, a `BlockingContext`.
+Small: TypeAlias = Callable[[Any, P], Awaitable[T] | T]
 
 
 def _name(lift: str, *functions: Callable[..., Any] | None) -> str:

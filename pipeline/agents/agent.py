@@ -12,10 +12,10 @@ from pipeline.context import Context
 from pipeline.display import Drawn
 from pipeline.frozen import EMPTY, freeze, freeze_mapping
 from pipeline.hooks import NO_HOOKS, Hooks
-from pipeline.layer import check_arity
+from pipeline.layer import BlockingHandler, check_arity
 from pipeline.messages import ToolCall
 from pipeline.model import Model
-from pipeline.payloads import Tool
+from pipeline.payloads import ModelRequest, ModelResponse, Tool
 
 TRANSFER = "transfer_to_"
 MAX_NAME = 64 - len(TRANSFER)
@@ -71,6 +71,8 @@ class Delegate:
 
 
 def _tools(tools: Iterable[Tool | BaseAgent | Callable[..., Any]]) -> tuple[Tool, ...]:
+    if not isinstance(tools, Iterable):
+        raise TypeError("`tools` takes a list. Put it in [brackets].")
     return tuple(
         it if isinstance(it, Tool) else it.as_tool() if isinstance(it, BaseAgent) else tool(it)
         for it in tools
@@ -78,8 +80,9 @@ def _tools(tools: Iterable[Tool | BaseAgent | Callable[..., Any]]) -> tuple[Tool
 
 
 def _handoffs(targets: Iterable[BaseAgent | str]) -> tuple[BaseAgent | str, ...]:
-    found = () if isinstance(targets, str) else tuple(targets)
-    if isinstance(targets, str) or not all(isinstance(it, BaseAgent | str) for it in found):
+    is_list = isinstance(targets, Iterable) and not isinstance(targets, str)
+    found = tuple(targets) if is_list else ()
+    if not is_list or not all(isinstance(it, BaseAgent | str) for it in found):
         raise TypeError("`handoffs` must be a list of agents, or of their names.")
     return found
 
@@ -92,7 +95,7 @@ class Agent(BaseAgent):
     where no tool layer can see them.
     """
 
-    model: Model
+    model: Model | BlockingHandler[ModelRequest, ModelResponse]
     instructions: str = field(default="", validator=instance_of(str))
     tools: tuple[Tool, ...] = field(default=(), converter=_tools)
     handoffs: tuple[BaseAgent | str, ...] = field(default=(), converter=_handoffs)
@@ -102,7 +105,12 @@ class Agent(BaseAgent):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        check_arity(self.model, ("ctx", "request"), 'For a model by name, use Gemini("name").')
+        if isinstance(self.model, str):
+            raise TypeError(
+                f"`model` takes a model, not a name. Use Gemini({self.model!r}), OpenAIChat(...) "
+                "or Local(...), from pipeline.models."
+            )
+        check_arity(self.model, ("ctx", "request"))
         transfers = [TRANSFER + (it if isinstance(it, str) else it.name) for it in self.handoffs]
         for name, count in Counter([it.name for it in self.tools] + transfers).items():
             if count > 1:
@@ -118,7 +126,7 @@ class Agent(BaseAgent):
 
 
 def _children(agents: Iterable[BaseAgent]) -> tuple[BaseAgent, ...]:
-    children = tuple(agents)
+    children = tuple(agents) if isinstance(agents, Iterable) else ()
     if not children or not all(isinstance(child, BaseAgent) for child in children):
         raise TypeError("A workflow needs a list of one or more agents.")
     return children

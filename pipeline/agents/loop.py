@@ -104,7 +104,7 @@ async def _ask(
     return message
 
 
-def caller(model: Model) -> Model:
+def caller(model: Any) -> Model:
     """The innermost handler of an agent's `model` stack."""
     call_model = counted(model)
 

@@ -59,6 +59,7 @@ def resolve(root: BaseAgent, outer: Hooks) -> tuple[dict[str, BaseAgent], dict[s
     for name, agent in agents.items():
         if isinstance(agent, Agent):
             _check(agent, hooks[name], agents)
+    _check_spelling(agents, hooks)
     return agents, hooks
 
 
@@ -86,6 +87,19 @@ def _check(agent: Agent, hooks: Hooks, agents: Mapping[str, BaseAgent]) -> None:
             HookWarning,
             stacklevel=4,
         )
+
+
+def _check_spelling(agents: Mapping[str, BaseAgent], hooks: Mapping[str, Hooks]) -> None:
+    """Hooks may be shared with other runners, so only a name that is nearly a tool's is suspect."""
+    tools = {it.name.lower() for agent in agents.values() for it in getattr(agent, "tools", ())}
+    for layer in dict.fromkeys(it for each in hooks.values() for it in leaves(each.tool)):
+        named = {name.lower() for name in layer.tools}
+        for name in sorted(named - tools):
+            from difflib import get_close_matches
+
+            for meant in get_close_matches(name, tools - named, n=1, cutoff=0.65):
+                message = f"{layer.name} names {name!r}, which is no tool. Did you mean {meant!r}?"
+                warnings.warn(message, HookWarning, stacklevel=4)
 
 
 def build(

@@ -148,7 +148,11 @@ class Runner(Drawn):
         deps: Any = None,
         history: Sequence[Message] = (),
         trace: bool = False,
+        **unknown: object,
     ) -> Outcome[Reply]:
+        if unknown:
+            known = ", ".join(RunOptions.__annotations__)
+            raise TypeError(f"A run has no option {next(iter(unknown))!r}. It takes {known}.")
         key = opening.session_key(self._app, user_id, session_id)
         try:
             message = opening.user_message(given) if decisions is None else None

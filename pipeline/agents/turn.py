@@ -13,6 +13,7 @@ from pipeline.context import Context
 from pipeline.failures import Paused, amended
 from pipeline.messages import Message, ToolCall, ToolResult
 from pipeline.pauses import Pending
+from pipeline.payloads import ModelRequest
 from pipeline.run import Path, Run, new_id
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from pipeline.stores.base import Lease, Pause, Transfer
 
 Emit = Callable[["Event"], Awaitable[None]]
+Asked = ModelRequest | ToolCall
 
 
 class Frame(NamedTuple):
@@ -58,7 +60,7 @@ class Turn(Run):
         self.transfers: dict[Path, Transfer] = {}
         self.waiting: dict[str, Path] = {}
         # What each model and tool was last asked, and its answer before any layer.
-        self.answers: dict[Path, tuple[object, Message | ToolResult]] = {}
+        self.answers: dict[Path, tuple[Asked, Message | ToolResult]] = {}
         self.succeeded: set[Path] = set()  # Attempts.
         self._attempts: dict[Path, int] = {}
 
@@ -85,7 +87,7 @@ class Turn(Run):
         before = self.lease.stored.journal if self.pause else ()
         return self.tool_started or any(isinstance(step.value, ToolResult) for step in before)
 
-    def held(self, path: Path, asked: object) -> Any:
+    def held(self, path: Path, asked: Asked) -> Any:
         """The answer that a layer paused on, if the same is asked again. It is given once."""
         if self.pause is None or path in self.answers:
             return None
@@ -118,10 +120,15 @@ class Turn(Run):
         return Failure(amended(paused, pending=(pending,)))
 
 
-def _digest(asked: object) -> Message:
+def _digest(asked: Asked) -> Message:
     from hashlib import sha256
 
-    return Message.model(sha256(ascii(asked).encode()).hexdigest())
+    from pipeline.codec import dumps  # The digest is stored, so it is made of the stored form.
+
+    said: list[Any] = (
+        [asked] if isinstance(asked, ToolCall) else [asked.instructions, *asked.messages]
+    )
+    return Message.model(sha256(b"".join(map(dumps, said))).hexdigest())
 
 
 def turn_of(ctx: Context) -> Turn:

@@ -14,6 +14,13 @@ def loud(ctx: Context, response: ModelResponse) -> ModelResponse:
     return response.map_text(str.upper)
 
 Hooks(tool=[for_tools, streaming(for_tools), fail_open(for_tools)], model=[after(loud)])
+def plain(ctx: BlockingContext, request: ModelRequest) -> Outcome[ModelResponse]:
+    raise NotImplementedError
+
+closed = guard(lambda ctx, call: Denied("No.") if call.name == "a" else None)
+Hooks(tool=[closed, observe(lambda ctx, call: print(call.name))])
+Hooks(model=[fail_open(before(lambda ctx, it: it)), guard(lambda ctx, it: None)])
+Agent("a", model=plain)
 Hooks(model=[for_tools])  # wrong
 Hooks(model=[streaming(for_tools)])  # wrong
 Hooks(tool=[after(loud)])  # wrong

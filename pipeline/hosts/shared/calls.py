@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from itertools import takewhile
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 from attrs import evolve
 from google.genai.errors import APIError
 from returns.result import Failure, Success
+from typing_extensions import TypeVar
 
 from pipeline.channel import Channel, Send
 from pipeline.context import Context
@@ -24,7 +25,7 @@ from pipeline.services import Services, SessionKey
 from pipeline.stack import Stack
 from pipeline.state import Scope, Set
 
-Native = TypeVar("Native")
+Native = TypeVar("Native", default=Any)
 
 _TOOL_RAN = Set(f"{NOTE}tool_ran", True)
 _WITHHELD = "The call or its result was withheld by a policy."

@@ -14,6 +14,7 @@ from pipeline import (
     Add,
     Agent,
     Crashed,
+    HookWarning,
     LimitExceeded,
     ModelResponse,
     Runner,
@@ -23,13 +24,14 @@ from pipeline import (
     ToolResult,
     after,
     before,
+    describe,
     freeze,
     guard,
     observe,
 )
 from pipeline.blocking import MAX_TOOL_THREADS
 from pipeline.testing import Scripted
-from tests.helpers import history, results_in, runner_for
+from tests.helpers import history, passing, results_in, runner_for
 
 
 class Quota(LimitExceeded):
@@ -137,3 +139,28 @@ async def test_a_direct_tool_may_change_its_own_copy_of_the_arguments():
 def test_keys_count_toward_the_size_limit():
     with pytest.raises(LimitExceeded):
         freeze({"k" * 2**25: 1})
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [({"model": "gemini"}, "Gemini"), ({"tools": len}, "brackets"), ({"handoffs": len}, "list")],
+)
+def test_a_newcomers_slip_gets_its_fix(options, hint):
+    with pytest.raises(TypeError, match=hint):
+        Agent("a", **{"model": Scripted(), **options})
+
+
+def test_a_misspelt_option_of_a_run_is_named():
+    with pytest.raises(TypeError, match=r"no option 'user'.*user_id"):
+        runner_for(Scripted()).run_sync("go", user="u1")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_layer_that_names_nearly_a_tool_is_warned_of():
+    def naming(*names):
+        pay = Tool("pay", "", {}, lambda ctx, call: None)
+        runner_for(Scripted(), tools=[pay], tool=[describe("gate", tools=names)(passing)])
+
+    naming("PAY", "pays", "refund")
+    with pytest.warns(HookWarning, match="gate names 'pya'.*'pay'"):
+        naming("pya")
