@@ -17,7 +17,6 @@ from pipeline.frozen import EMPTY, thaw
 from pipeline.layer import Outcome
 from pipeline.messages import ToolCall
 from pipeline.models.gemini_parts import dump, from_contents
-from pipeline.models.gemini_parts import to_content as to_content
 from pipeline.payloads import ModelRequest, Tool
 
 Config = types.GenerateContentConfig
