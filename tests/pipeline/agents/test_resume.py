@@ -96,6 +96,7 @@ async def test_only_calls_under_way_are_resumed_and_with_their_original_input(pa
 
 
 @pytest.mark.scenario(22)
+@pytest.mark.scenario(24)
 async def test_undecided_calls_stay_pending_under_their_ids(pay, paid):
     calls = [ToolCall("pay", {"to": to}) for to in "ABC"]
     runner = runner_for(Scripted(calls, "ok"), tools=[pay], tool=[ask_first])
