@@ -55,9 +55,11 @@ class Removals:
 
     def texts(self) -> set[str]:
         """All that must be hidden. A placeholder that a layer put in is no secret, nor is the
-        kind that it names, though it is taken out again or kept in private state."""
+        kind that it names, though it is taken out again or kept in private state, nor is a little
+        punctuation."""
         kinds = {it.lstrip("[<{⟦").rpartition("_")[0] for it in self._placeholders}
-        return self._removed - self._placeholders - kinds
+        marks = {it for it in self._removed if len(it) < _SHORT and not any(map(str.isalnum, it))}
+        return self._removed - self._placeholders - kinds - marks
 
     def edited(self, before: str, after: str) -> None:
         """A text became another."""

@@ -215,3 +215,8 @@ async def test_the_real_mask_over_two_turns_hides_its_values_and_its_map_but_not
         assert not re.search("zelda|77123|private:", everything(trace))
     assert "The booking is [BOOKING_1], for [EMAIL_1]." in str(trace)
     assert "private:" not in everything(trace.reveal())
+
+
+def test_punctuation_that_a_layer_removed_is_not_hidden_elsewhere():
+    plain = after(lambda ctx, response: response.map_text(lambda text: text.replace("**", "")))
+    assert "2**3" in everything(traced("What is 2**3?", "It is ** 8 **", model=[plain]))
