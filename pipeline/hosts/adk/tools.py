@@ -6,6 +6,7 @@ from typing import Any
 from google.adk.agents.context import Context as AdkContext
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.set_model_response_tool import SetModelResponseTool
 from returns.result import Success
 
 from pipeline import Context, HookError, Hooks, Outcome, ToolCall, ToolError, ToolResult, resolved
@@ -13,7 +14,7 @@ from pipeline.frozen import EMPTY, freeze, thaw
 from pipeline.hosts.adk.state import Unconfirmed, call_in, delegating, invocation_of
 from pipeline.hosts.shared import declared, no_tool, restored
 
-# A handoff is no tool call on our runner either, and rules for tools would deny it.
+# A handoff and a structured answer are no tool calls on our runner, and tool rules would deny them.
 TRANSFER = "transfer_to_agent"
 
 
@@ -26,7 +27,9 @@ async def run_tool(
     adk: AdkContext,
 ) -> Any:
     """A `before_tool_callback` that gives the call's result, or `None` to leave it to ADK."""
-    if tool.name == TRANSFER or type(tool) is BaseTool:  # The latter stands for an unknown name.
+    if tool.name == TRANSFER or isinstance(tool, SetModelResponseTool):
+        return None
+    if type(tool) is BaseTool:  # It stands for an unknown name.
         return None
     call = call_in(hooks, adk)
 

@@ -8,9 +8,8 @@ from typing import Any
 from attrs import evolve
 from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
 
-from pipeline import Message, ModelError, Thought, ToolCall
-from pipeline.frozen import as_text
-from pipeline.hosts.langchain.messages import KEY
+from pipeline import Message, ModelError
+from pipeline.hosts.shared.structured import spelled_out
 
 
 class Format:
@@ -32,12 +31,13 @@ class Format:
 
     def spelled_out(self, message: Message) -> Message:
         """A structured answer that came as a tool call, as text. Any other message is as it was."""
-        calls = message.tool_calls
-        if len(calls) != 1 or calls[0].name not in {spec.name for spec in self.specs}:
+        spelled = spelled_out(message, {spec.name for spec in self.specs})
+        if spelled is message:
             return message
-        aside = [Thought(message.text, {KEY: {"type": "text"}})] if message.text else []
-        others = [it for it in message.parts if not isinstance(it, str | ToolCall)]
-        return evolve(message, parts=[*others, *aside, as_text(calls[0].args)])
+        # The answer stays text here, so it must not be written as its call's block.
+        return evolve(
+            spelled, parts=[str(it) if isinstance(it, str) else it for it in spelled.parts]
+        )
 
     def parsed(self, text: str, called: Collection[str]) -> Any:
         """The `structured_response` in a text: of the kind that the model `called`, if it did."""

@@ -1,4 +1,4 @@
-"""All that does not depend on the host. An adapter imports it from here, and only translates."""
+"""All that does not depend on the host. An adapter builds on this, and only translates."""
 
 from pipeline.hosts.shared.calls import HostCall, declared, no_tool
 from pipeline.hosts.shared.checks import check, needing

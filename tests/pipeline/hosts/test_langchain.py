@@ -1,14 +1,12 @@
 """What is particular to LangChain: its streams, interrupts, messages and structured output."""
 
 import asyncio
-import json
 
 import pytest
 
 pytest.importorskip("langchain")
 
 from attrs import evolve
-from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
@@ -16,10 +14,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_stream_writer
 from langgraph.types import Command, interrupt
-from pydantic import BaseModel
 from returns.result import Success
 
-from middlewares import cache, guardrail, instruct, mask, redact, retry
+from middlewares import cache, instruct, mask, redact, retry
 from pipeline import Add, Crashed, Hooks, ToolCall, ToolResult, before, guard, observe
 from tests.helpers import ADDRESS, passing
 from tests.pipeline.hosts.on_langchain import MODES, ScriptedChat, agent_for, saying
@@ -31,10 +28,6 @@ REDACTING = Hooks(model=[redact()], tool=[redact()])
 CACHED = {"cache_control": {"type": "ephemeral"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw=="}}
 SIGNED = {"type": "thinking", "thinking": "hm", "signature": "sig"}
-
-
-class Contact(BaseModel):
-    email: str
 
 
 def strict_saver():
@@ -230,23 +223,6 @@ def test_an_edit_keeps_all_beside_it(seen):
     system = SystemMessage([text("Help."), {"type": "text", "text": "\n\nMore."}])
     assert seen == [[system, HumanMessage([label, IMAGE], id="h")]]
     assert said == AIMessage([SIGNED, label], id="m1", response_metadata={"model_name": "m"})
-
-
-@pytest.mark.parametrize(
-    ("strategy", "answer"),
-    [
-        (ProviderStrategy, json.dumps({"email": ADDRESS})),
-        (ToolStrategy, ToolCall("Contact", {"email": ADDRESS})),
-    ],
-)
-def test_a_structured_response_follows_edits_cache_hits_and_blocks(strategy, answer):
-    hooks = Hooks(model=[guardrail(["hack"]), redact(), cache()])
-    agent = agent_for(Script(answer), hooks, response_format=strategy(Contact))
-    for _ in "missed", "hit":
-        state = agent.invoke(saying("hi"), THREAD)
-        assert state["structured_response"] == Contact(email="[EMAIL REDACTED]")
-        assert ADDRESS not in repr(state)
-    assert agent.invoke(saying("hack"))["structured_response"] is None
 
 
 def test_with_no_user_state_lasts_one_invocation_and_the_cache_passes_through():
