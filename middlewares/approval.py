@@ -45,15 +45,23 @@ def approval(
         reason: What the reviewer is told, as `Pending.reason`. Layers with different reasons each
             need a decision of their own.
     """
-    needs_approval, shown = _read_tools(tools)
+    if callable(tools):
+        check_function(tools, 'Unless it is a list such as ["pay"], `tools`', "ctx", "call")
+        names, needs_approval = [], tools
+    else:
+        names = read_names(
+            tools, '`tools` must be a list of names, such as ["pay"], or a predicate.'
+        )
+        needs_approval = _calls_one_of(names)
     check_type(str, reason=reason)
 
     @describe(
         "approval",
-        {"tools": shown},
+        {"tools": name_of(tools) if callable(tools) else names},
         points=["tool"],
         roles=["policy"],
         inside={"rewriter": "a call could change after it was approved"},
+        tools=names,
     )
     @streaming
     async def layer(
@@ -91,11 +99,6 @@ def _spelled(call: ToolCall) -> str:
     return digest(call.name, call.args)  # Compared as JSON, since `1 == True` in Python.
 
 
-def _read_tools(tools: Iterable[str] | Predicate) -> tuple[Predicate, object]:
-    """The tools as a predicate, and as an option to show."""
-    if callable(tools):
-        check_function(tools, 'Unless it is a list such as ["pay"], `tools`', "ctx", "call")
-        return tools, name_of(tools)
-    listed = read_names(tools, '`tools` must be a list of names, such as ["pay"], or a predicate.')
-    names = frozenset(map(tokens, listed))
-    return lambda ctx, call: tokens(call.name) in names, listed
+def _calls_one_of(names: list[str]) -> Predicate:
+    spellings = frozenset(map(tokens, names))
+    return lambda ctx, call: tokens(call.name) in spellings

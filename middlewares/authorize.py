@@ -38,6 +38,7 @@ def authorize(rules: Rules) -> Layer[Any, Any]:
         points=["tool", "handoff"],
         roles=["policy"],
         inside={"rewriter": "a call could change after it was allowed"} if judges_arguments else {},
+        tools=rules if isinstance(rules, Mapping) else (),
     )
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:

@@ -77,6 +77,7 @@ def cache(
             "policy": "a cached answer would be given without that check",
             "instruct": "the added instructions would be missing from the key",
         },
+        tools=names,
     )
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:

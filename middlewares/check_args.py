@@ -71,7 +71,13 @@ def check_args(
 def _rewriting(tool: str, rewrite: _Rewrite) -> Layer[ToolCall, ToolResult]:
     check_function(rewrite, "`rewrite`", "ctx", "args")
 
-    @describe("check_args", {"tool": tool, "rewrite": True}, points=["tool"], roles=["rewriter"])
+    @describe(
+        "check_args",
+        {"tool": tool, "rewrite": True},
+        points=["tool"],
+        roles=["rewriter"],
+        tools=[tool],
+    )
     @streaming
     async def layer(ctx: Context, call: ToolCall, next: _Next) -> Outcome[ToolResult]:
         if tokens(call.name) != tokens(tool):
@@ -100,6 +106,7 @@ def _restricting(tool: str, allow: _Rules, deny: _Rules) -> Layer[ToolCall, Tool
         points=["tool"],
         roles=["policy"],
         inside={"rewriter": "arguments could change after they were checked"},
+        tools=[tool],
     )
     @streaming
     async def layer(ctx: Context, call: ToolCall, next: _Next) -> Outcome[ToolResult]:

@@ -23,6 +23,7 @@ from middlewares import (
 )
 from pipeline import Agent, Hooks, HookWarning, Runner, before, fail_open, guard, when
 from pipeline.testing import Scripted
+from tests.helpers import runner_for
 
 pytestmark = pytest.mark.filterwarnings("error::pipeline.HookWarning")
 
@@ -119,3 +120,22 @@ def test_a_safe_order_is_silent(layers):
     with warnings.catch_warnings(record=True, action="always") as caught:
         across(None, Hooks(**layers))
     assert caught == []
+
+
+@pytest.mark.parametrize(
+    "naming",
+    [
+        lambda name: approval([name]),
+        lambda name: authorize({name: ["user"]}),
+        lambda name: cache([name]),
+        lambda name: check_args(name, deny={"to": ["x"]}),
+        lambda name: check_args(name, rewrite=lambda ctx, args: args),
+    ],
+)
+@pytest.mark.filterwarnings("error::pipeline.HookWarning")
+def test_a_misspelt_tool_name_is_flagged(naming):
+    def pay(to: str): ...
+
+    runner_for(Scripted(), tools=[pay], tool=[naming("pay")])
+    with pytest.warns(HookWarning, match="'pya', which is no tool. Did you mean 'pay'"):
+        runner_for(Scripted(), tools=[pay], tool=[naming("pya")])
