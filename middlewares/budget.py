@@ -45,7 +45,8 @@ def budget(
         calls: How many calls may pass this layer. It is exact, however many are made at once.
         tokens: No call starts once this many were spent inside this layer, retries and side
             calls included. Calls that are under way finish, so the total can go over.
-        per: Whose spend counts together. Callers with no user id count as one user.
+        per: Whose spend counts together. On the `run` stack, where one call is a whole run, give
+            one of the other three. Callers with no user id count as one user.
         name: Names the counts, as in `user:budget:NAME:calls`, for you to read or reset. By
             default, budgets share a count if they have the same limits and hook point.
     """

@@ -2,6 +2,7 @@ import asyncio
 import json
 import logging
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -237,3 +238,14 @@ def test_a_history_that_was_edited_trimmed_or_branched_is_masked_as_it_stands():
         seen = probe(layer, ModelRequest(history), "[EMAIL_2]", ctx=ctx)
         assert [it.text for it in seen.reached[0].messages] == [f"[EMAIL_{n}]" for n in numbers]
         assert seen.result.unwrap().text == ("b@b.io" if b in history else "[EMAIL_2]")
+
+
+@pytest.mark.local_model
+def test_the_manuals_example_masks_names_with_a_real_ner_model():
+    pytest.importorskip("transformers")
+    page = (Path(__file__).parents[2] / "docs" / "personal-data.md").read_text()
+    example = {}
+    exec(page.partition("```py\n")[2].partition("```")[0], example)
+    said = Message.user("I am Priya Raman. Please write to Tomás Okafor at tomas@example.com.")
+    (sent,) = probe(example["hooks"].model, ModelRequest([said])).reached[0].messages
+    assert sent.text == "I am [NAME_1]. Please write to [NAME_2] at [EMAIL_1]."
