@@ -15,8 +15,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
 ]
-EXTRAS = {"fastapi", "google", "langchain", "langchain_core", "openai", "opentelemetry", "redis"}
-EXTRAS |= {"psycopg", "torch", "transformers"}
+EXTRAS = {"fastapi", "google", "langchain", "langchain_core", "opentelemetry", "transformers"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,7 +31,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             try:
                 if inspect.iscoroutine(started := eval(code, vars(module))):
                     loop.run(started)
-            except ModuleNotFoundError as error:
-                if (error.name or "").partition(".")[0] not in EXTRAS:
+            except ImportError as error:
+                missing = (error.name or "").partition(".")[0]
+                if missing not in EXTRAS and "hookstack[" not in str(error):
                     raise
-                pytest.skip(f"needs {error.name}")
+                pytest.skip(str(error))

@@ -109,7 +109,9 @@ def _read_tools(config: Config) -> tuple[list[tuple[Tool, Any]], list[dict[str, 
             if rest := dump(entry, exclude={"function_declarations"}):
                 provider_tools.append(rest)
         elif callable(entry):
-            declaration = types.FunctionDeclaration.from_callable_with_api_option(callable=entry)
+            declaration = types.FunctionDeclaration.from_callable_with_api_option(
+                callable=entry, use_json_schema=True
+            )
             declared.append((_tool(declaration), entry))
     return declared, provider_tools
 

@@ -155,7 +155,7 @@ def test_a_misspelt_option_of_a_run_is_named():
         runner_for(Scripted()).run_sync("go", user="u1")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::pipeline.HookWarning")
 def test_a_layer_that_names_nearly_a_tool_is_warned_of():
     def naming(*names):
         pay = Tool("pay", "", {}, lambda ctx, call: None)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import traceback
+import warnings
 from email.utils import formatdate
 
 import pytest
@@ -147,6 +148,8 @@ def test_each_loop_has_one_connection_and_closes_it(it, caplog):
     async def twice():
         return [(await model(context(), REQUEST)).unwrap().text for _ in range(2)]
 
+    with warnings.catch_warnings(action="ignore"):
+        gc.collect()  # What other tests left is no concern here.
     with Loopback(Reply(it.says("a"))) as server:
         model = it.model(server)
         assert asyncio.run(twice()) == ["a", "a"]
