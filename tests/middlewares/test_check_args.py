@@ -38,6 +38,7 @@ def test_other_values_pass(value):
 
 
 @pytest.mark.parametrize("name", ["Weather", " weather\n", "\ufeffweather"])
+@pytest.mark.filterwarnings("ignore:check_args names")
 async def test_a_rule_holds_however_the_tools_name_was_typed(name):
     layer = check_args(name, deny={"city": ["Paris"]})
     assert await results([layer], {"city": "Oslo"}, {"city": "Paris"}, {}) == ["Oslo 1", None, None]
