@@ -74,7 +74,7 @@ def _stack(point: Point, layers: Layers[P, R]) -> Stack[P, R]:
     for layer in stack:
         if point not in layer.points:
             fits = " or ".join(f"`{fit}`" for fit in layer.points)
-            raise TypeError(f"{layer.name} cannot go on the `{point}` stack. Move it to {fits}.")
+            raise TypeError(f"{layer!r} cannot go on the `{point}` stack. Move it to {fits}.")
     return stack
 
 

@@ -22,7 +22,9 @@ def _leaves_a_mark(turn: Turn) -> bool:
 
 async def _commit(turn: Turn, *last: Message) -> None:
     if _leaves_a_mark(turn):
-        messages = transcript(turn.journal.steps, waiting=turn.undecided)
+        messages = transcript(
+            turn.journal.steps, waiting=turn.undecided, rounds=turn.journal.rounds
+        )
         await turn.lease.commit(messages + last if turn.entered else messages, turn.agent)
 
 

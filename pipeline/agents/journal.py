@@ -1,6 +1,6 @@
 """The steps of the turn under way. They are its history, and what a resume replays."""
 
-from collections.abc import Awaitable, Container, Sequence
+from collections.abc import Awaitable, Container, Mapping, Sequence
 from typing import Any
 
 from pipeline.messages import Message, ToolCall, ToolResult
@@ -29,11 +29,12 @@ def error_result(call: ToolCall, message: str) -> ToolResult:
 class Journal:
     """Steps that the history needs are written at once, and the others only if the turn pauses."""
 
-    __slots__ = ("_lease", "_unwritten", "steps")
+    __slots__ = ("_lease", "_unwritten", "rounds", "steps")
 
     def __init__(self, lease: Lease, steps: Sequence[Step] = ()) -> None:
         self._lease = lease
         self._unwritten: list[Step] = []
+        self.rounds: dict[Path, Message] = {}  # The results of a message's calls, once all are in.
         self.steps = {step.path: step for step in steps} if steps else {}
 
     def get(self, path: Path) -> Any:
@@ -68,6 +69,7 @@ def transcript(
     audiences: Container[Audience] = ("history",),
     unfinished: str | None = INTERRUPTED,
     waiting: Container[Path] = (),
+    rounds: Mapping[Path, Message] = {},
 ) -> tuple[Message, ...]:
     """The steps as a conversation, with each message's calls followed by their results.
 
@@ -84,6 +86,9 @@ def transcript(
             continue
         messages.append(message)
         if message.role == "user":
+            continue
+        if path in rounds:  # The very message that layers saw, so that their work on it is kept.
+            messages.append(rounds[round := path])
             continue
         results = []
         for index, call in enumerate(message.tool_calls):

@@ -60,7 +60,8 @@ async def converse(kit: Kit, ctx: Context, path: Path, frame: Frame) -> Outcome[
             speaker = Context(turn, turn.state, name, (*path, round + 1), ctx._channel)
             await speaker.send(TextChunk(message.text))
             break
-        messages += (Message("tool", results),)
+        turn.journal.rounds[here] = answered = Message("tool", results)
+        messages += (answered,)
     return Success(Reply(message.text, message=message, agent_name=name, usage=turn.usage))
 
 

@@ -91,13 +91,12 @@ def _check(agent: Agent, hooks: Hooks, agents: Mapping[str, BaseAgent]) -> None:
 
 def _check_spelling(agents: Mapping[str, BaseAgent], hooks: Mapping[str, Hooks]) -> None:
     """Hooks may be shared with other runners, so only a name that is nearly a tool's is suspect."""
-    tools = {it.name.lower() for agent in agents.values() for it in getattr(agent, "tools", ())}
+    tools = {it.name for agent in agents.values() for it in getattr(agent, "tools", ())}
     for layer in dict.fromkeys(it for each in hooks.values() for it in leaves(each.tool)):
-        named = {name.lower() for name in layer.tools}
-        for name in sorted(named - tools):
+        for name in sorted(set(layer.tools) - tools):
             from difflib import get_close_matches
 
-            for meant in get_close_matches(name, tools - named, n=1, cutoff=0.65):
+            for meant in get_close_matches(name.lower(), tools - {*layer.tools}, 1, 0.65):
                 message = f"{layer.name} names {name!r}, which is no tool. Did you mean {meant!r}?"
                 warnings.warn(message, HookWarning, stacklevel=4)
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pipeline import Blocked, ModelError, Text, ToolCall, after, guard, incremental
+from pipeline import Blocked, ModelError, Text, ToolCall, after, guard, incremental, observe
 from pipeline.testing import Scripted
 from tests.helpers import (
     ADDRESS,
@@ -118,3 +118,17 @@ async def test_incremental_work_survives_tool_rounds_and_blocked_turns():
         (await runner.run(text)).unwrap()
         assert len(steps) <= 7
     assert sum(bool(getattr(message, "_memo", None)) for message in await history(runner)) == 1
+
+
+async def test_a_fold_over_the_history_meets_each_message_once():
+    met = []
+    fold = incremental(lambda _, message: met.append(message), None)
+
+    async def ping():
+        return "pong"
+
+    model = Scripted(ToolCall("ping"), "done", repeat=True)
+    runner = runner_for(model, tools=[ping], model=[observe(lambda _, it: fold(it.messages))])
+    for _ in range(3):
+        await runner.run("go")
+    assert tuple(met) == (await history(runner))[:-1]

@@ -161,6 +161,6 @@ def test_a_layer_that_names_nearly_a_tool_is_warned_of():
         pay = Tool("pay", "", {}, lambda ctx, call: None)
         runner_for(Scripted(), tools=[pay], tool=[describe("gate", tools=names)(passing)])
 
-    naming("PAY", "pays", "refund")
+    naming("pay", "pays", "refund")
     with pytest.warns(HookWarning, match="gate names 'pya'.*'pay'"):
         naming("pya")
