@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 from pipeline.events import TextChunk
 
-Send: TypeAlias = Callable[[TextChunk], Awaitable[None]]
+# What it returns is awaited, unless that is `None`.
+Send: TypeAlias = Callable[[TextChunk], Awaitable[None] | None]
 
 
 class Channel:

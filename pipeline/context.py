@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.channel import Channel, Send
-from pipeline.events import TextChunk
+from pipeline.events import TextChunk, stamped
 from pipeline.failures import LimitExceeded, Paused
 from pipeline.frozen import EMPTY, MAX_SIZE
 from pipeline.messages import ToolCall
@@ -137,9 +137,10 @@ class Context:
         if channel is None or channel.forward is None or not chunk.text:
             return
         if not chunk.message_id:
-            chunk = TextChunk(chunk.text, self._agent_name, self._id or self._message_id())
+            chunk = stamped(chunk.text, self._agent_name, self._id or self._message_id())
         channel.sent[chunk.message_id].append(chunk.text)
-        await channel.forward(chunk)
+        if (sending := channel.forward(chunk)) is not None:
+            await sending
 
     def muted(self) -> "Context":
         """A context whose chunks go nowhere, for side calls and for holding a stream back."""

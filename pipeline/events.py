@@ -1,6 +1,6 @@
 """What a streamed run yields."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import frozen
 from returns.result import Result
@@ -9,13 +9,25 @@ from pipeline.failures import HookError
 from pipeline.payloads import Reply
 
 
-@frozen
-class TextChunk:
+class _Unsealed:
+    __slots__ = ("agent_name", "message_id", "text")
+
+
+@frozen(weakref_slot=False)
+class TextChunk(_Unsealed):
     """A piece of a model message. `ctx.send` fills in whose it is."""
 
     text: str
     agent_name: str = ""
     message_id: str = ""
+
+
+def stamped(text: str, agent_name: str, message_id: str) -> TextChunk:
+    """A `TextChunk` in half the time, by freezing it last. A stream makes one for each chunk."""
+    chunk: Any = _Unsealed()
+    chunk.text, chunk.agent_name, chunk.message_id = text, agent_name, message_id
+    chunk.__class__ = TextChunk
+    return chunk  # type: ignore[no-any-return]
 
 
 @frozen

@@ -12,6 +12,7 @@ from returns.result import Failure, Success
 from pipeline.agents.journal import HELD, WITHHELD, error_result
 from pipeline.agents.tools import runner_of
 from pipeline.agents.turn import first_failure, turn_of
+from pipeline.blocking import resolved
 from pipeline.context import Context
 from pipeline.events import ToolFinished, ToolStarted
 from pipeline.failures import Blocked, Crashed, Denied, HookError, LimitExceeded, Paused, ToolError
@@ -154,7 +155,7 @@ def dispatcher(tools: Sequence[Tool]) -> Handler[ToolCall, ToolResult]:
             return Success(held)
         emit = turn.emit if turn.emit and not turn.frame_around(ctx).quiet else None
         if emit:
-            await emit(ToolStarted(call.name, call.id, ctx.agent_name))
+            await resolved(emit(ToolStarted(call.name, call.id, ctx.agent_name)))
         turn.tool_started, ok = True, False
         try:
             result = await run(ctx, call)
@@ -163,7 +164,7 @@ def dispatcher(tools: Sequence[Tool]) -> Handler[ToolCall, ToolResult]:
             return result
         finally:
             if emit:
-                await emit(ToolFinished(call.name, call.id, ctx.agent_name, ok))
+                emit(ToolFinished(call.name, call.id, ctx.agent_name, ok))
 
     return tool
 

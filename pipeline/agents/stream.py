@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from pipeline.agents.turn import Emit
@@ -10,7 +10,7 @@ from pipeline.events import Done, Event, TextChunk, ToolStarted
 from pipeline.layer import Outcome
 from pipeline.payloads import Reply
 
-MAX_AHEAD = 64  # Chunks that a run may send before its reader has taken them.
+MAX_AHEAD = 256  # Chunks that a run may send before its reader has taken them.
 
 
 async def events(
@@ -27,14 +27,18 @@ async def events(
             drained.clear()
             await drained.wait()
 
-    async def emit(event: Event) -> None:
-        if type(event) is ToolStarted and unread:
-            await reader_caught_up()  # A reader who has left must not set off a tool.
+    async def emit_when_caught_up(event: Event) -> None:
+        await reader_caught_up()
+        filled.set()
+        unread.append(event)
+
+    def emit(event: Event) -> Awaitable[None] | None:
         if not unread:
             filled.set()
+        elif type(event) is ToolStarted:
+            return emit_when_caught_up(event)  # A reader who has left must not set off a tool.
         unread.append(event)
-        if len(unread) >= ahead and type(event) is TextChunk:
-            await reader_caught_up()
+        return reader_caught_up() if len(unread) >= ahead and type(event) is TextChunk else None
 
     task = asyncio.create_task(run(emit))
     task.add_done_callback(lambda _: filled.set())
@@ -43,7 +47,7 @@ async def events(
             await filled.wait()
             while unread:
                 yield unread.popleft()
-                ahead += ahead < MAX_AHEAD
+            ahead = min(2 * ahead, MAX_AHEAD)
             filled.clear()
             drained.set()
         yield Done(task.result())

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pipeline.layer import Outcome
     from pipeline.stores.base import Lease, Pause, Transfer
 
-Emit = Callable[["Event"], Awaitable[None]]
+Emit = Callable[["Event"], Awaitable[None] | None]  # It gives something to await if it must wait.
 Asked = ModelRequest | ToolCall
 
 
