@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.channel import Channel, Send
-from pipeline.events import TextChunk, stamped
+from pipeline.events import TextChunk
 from pipeline.failures import LimitExceeded, Paused
 from pipeline.frozen import EMPTY, MAX_SIZE
 from pipeline.messages import ToolCall
@@ -14,6 +14,8 @@ from pipeline.run import Path, Run
 from pipeline.services import Artifact, Memory
 from pipeline.state import Effect
 from pipeline.usage import Usage
+
+_new_chunk = TextChunk.__new__  # Quicker than a call of the class.
 
 
 class Context:
@@ -137,7 +139,7 @@ class Context:
         if channel is None or channel.forward is None or not chunk.text:
             return
         if not chunk.message_id:
-            chunk = stamped(chunk.text, self._agent_name, self._id or self._message_id())
+            chunk = _new_chunk(TextChunk, chunk.text, self._agent_name, self._id or self._message_id())
         channel.sent[chunk.message_id].append(chunk.text)
         if (sending := channel.forward(chunk)) is not None:
             await sending

@@ -1,6 +1,6 @@
 """What a streamed run yields."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, final
 
 from attrs import frozen
 from returns.result import Result
@@ -13,21 +13,24 @@ class _Unsealed:
     __slots__ = ("agent_name", "message_id", "text")
 
 
-@frozen(weakref_slot=False)
+@final
+@frozen(init=False, weakref_slot=False)
 class TextChunk(_Unsealed):
     """A piece of a model message. `ctx.send` fills in whose it is."""
 
     text: str
-    agent_name: str = ""
-    message_id: str = ""
+    agent_name: str
+    message_id: str
 
+    def __new__(cls, text: str, agent_name: str = "", message_id: str = "") -> "TextChunk":
+        # Streams make many, and setting fields costs a fraction as much before they are frozen.
+        chunk: Any = _Unsealed()
+        chunk.text, chunk.agent_name, chunk.message_id = text, agent_name, message_id
+        chunk.__class__ = cls
+        return chunk  # type: ignore[no-any-return]
 
-def stamped(text: str, agent_name: str, message_id: str) -> TextChunk:
-    """A `TextChunk` in half the time, by freezing it last. A stream makes one for each chunk."""
-    chunk: Any = _Unsealed()
-    chunk.text, chunk.agent_name, chunk.message_id = text, agent_name, message_id
-    chunk.__class__ = TextChunk
-    return chunk  # type: ignore[no-any-return]
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.text,)
 
 
 @frozen

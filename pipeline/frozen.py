@@ -54,6 +54,7 @@ class FrozenList(list[Any]):
 
 
 EMPTY: Mapping[str, Any] = FrozenDict()
+_NESTED = (dict, list)
 _SHARED = frozenset({type(None), bool, int, FrozenDict, FrozenList})
 
 
@@ -142,7 +143,7 @@ def _fields(value: Any) -> object:
 def thaw(value: Any) -> Any:
     """A deep copy of frozen data, as plain dicts and lists."""
     if isinstance(value, dict):
-        return {key: thaw(item) for key, item in value.items()}
+        return {k: thaw(v) if isinstance(v, _NESTED) else v for k, v in value.items()}
     if isinstance(value, list):
         return [thaw(item) for item in value]
     return value

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from attrs import evolve, frozen
@@ -20,6 +21,8 @@ from pipeline.messages import Message, ToolCall, ToolResult
 from pipeline.model import Model, counted
 from pipeline.payloads import Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.run import Path, new_id
+
+_is_final = attrgetter("final")
 
 
 @frozen(eq=False, repr=False)
@@ -55,8 +58,8 @@ async def converse(kit: Kit, ctx: Context, path: Path, frame: Frame) -> Outcome[
             return results
         if transfer := turn.transfers.get(ctx._path):
             return Success(Reply(agent_name=name, handoff=transfer.target, usage=turn.usage))
-        if finals := [result for result in results if result.final]:
-            message = Message.model(finals[0].text)
+        if final := next(filter(_is_final, results), None):
+            message = Message.model(final.text)
             speaker = Context(turn, turn.state, name, (*path, round + 1), ctx._channel)
             await speaker.send(TextChunk(message.text))
             break
@@ -97,7 +100,7 @@ async def _ask(
     if not (calls := message.tool_calls):
         turn.journal.note(path, message)
         return message
-    if len({call.id for call in calls if call.id}) < len(calls):
+    if len(calls) > 1 or not calls[0].id:
         message = _with_ids(message)
     # A layer round us that may rewrite text will see only the last message, so not this one's.
     unseen = parent._channel is not turn.channel
@@ -111,9 +114,9 @@ def caller(model: Any) -> Model:
 
     async def call(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
         turn = turn_of(ctx)
-        if (refusal := rejection(ctx)) is not None:
+        if turn.pause and (refusal := rejection(ctx)) is not None:
             return refusal
-        held = turn.held(ctx._path, request)
+        held = turn.pause and turn.held(ctx._path, request)
         result = Success(ModelResponse(held)) if held else await call_model(ctx, request)
         if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
             turn.answers[ctx._path] = request, response.message

@@ -94,14 +94,14 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
         ) from error
     del schema["title"]
     validate = model.__pydantic_validator__.validate_python
-    reserved = {"ctx", *bound}
+    keywords, reserved = list(names.values()), {"ctx", *bound}
 
     def parse(args: Mapping[str, Any]) -> dict[str, Any]:
         try:
             parsed = validate(thaw(args))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments. {_problems(error)}") from None
-        values = {names[slot]: value for slot, value in parsed.__dict__.items()}
+        values = dict(zip(keywords, parsed.__dict__.values(), strict=True))
         if open_ended:
             values |= {k: v for k, v in parsed.model_extra.items() if k not in reserved}
         return values

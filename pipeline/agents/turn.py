@@ -70,6 +70,9 @@ class Turn(Run):
         A layer that tries an agent again must not make it repeat a payment. A resume replays
         the attempts that succeeded, and passes over those that failed.
         """
+        if path not in self._attempts and self.pause is None:
+            self._attempts[path] = 1
+            return (*path, 0), ()
         count = self._attempts.get(path, 0)
         if count and (last := (*path, count - 1)) not in self.succeeded:
             self.journal.note((*last, GIVEN_UP), Message.model())

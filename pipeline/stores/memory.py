@@ -143,14 +143,19 @@ class MemoryStore:
 
 
 class _Lease:
-    __slots__ = ("_key", "_store", "stored")
+    __slots__ = ("_key", "_session", "_store", "stored")
 
     def __init__(self, store: MemoryStore, key: SessionKey, stored: Stored) -> None:
         self._store, self._key, self.stored = store, key, stored
+        self._session: _Session | None = None
+
+    def _first_write(self) -> _Session:
+        self._session = self._store._create(self._key)[1]
+        return self._session
 
     async def write(self, steps: Sequence[Step], pause: Pause | None) -> None:
         with self._store._guard:
-            session = self._store._create(self._key)[1]
+            session = self._session or self._first_write()
             session.journal += tuple(steps)
             session.pause = pause
             if pause:
@@ -158,7 +163,7 @@ class _Lease:
 
     async def commit(self, messages: tuple[Message, ...], agent: str) -> None:
         with self._store._guard:
-            session = self._store._create(self._key)[1]
+            session = self._session or self._first_write()
             session.messages += messages
             session.agent, session.journal, session.pause = agent, (), None
 
