@@ -139,7 +139,9 @@ class Context:
         if channel is None or channel.forward is None or not chunk.text:
             return
         if not chunk.message_id:
-            chunk = _new_chunk(TextChunk, chunk.text, self._agent_name, self._id or self._message_id())
+            chunk = _new_chunk(
+                TextChunk, chunk.text, self._agent_name, self._id or self._message_id()
+            )
         channel.sent[chunk.message_id].append(chunk.text)
         if (sending := channel.forward(chunk)) is not None:
             await sending

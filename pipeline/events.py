@@ -1,6 +1,6 @@
 """What a streamed run yields."""
 
-from typing import Any, TypeAlias, final
+from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 from attrs import frozen
 from returns.result import Result
@@ -28,6 +28,10 @@ class TextChunk(_Unsealed):
         chunk.text, chunk.agent_name, chunk.message_id = text, agent_name, message_id
         chunk.__class__ = cls
         return chunk  # type: ignore[no-any-return]
+
+    if TYPE_CHECKING:  # For `evolve`.
+
+        def __init__(self, text: str, agent_name: str = "", message_id: str = "") -> None: ...
 
     def __getnewargs__(self) -> tuple[str]:
         return (self.text,)

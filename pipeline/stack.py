@@ -2,6 +2,7 @@
 the barrier that keeps a stream from getting past a layer that has not seen it."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from inspect import iscoroutine
 from typing import Any, Generic, cast
@@ -18,6 +19,7 @@ from pipeline.failures import Crashed, HookError, Paused, StoreError
 from pipeline.layer import Handler, Layer, Middleware, Outcome, P, R, as_layer, check_arity, name_of
 from pipeline.payloads import RESULT_TYPES, ModelResponse, Reply
 
+_EXPECTED: dict[type, type] = defaultdict(lambda: object, RESULT_TYPES)
 logger = logging.getLogger("pipeline.streaming")
 
 
@@ -43,8 +45,7 @@ class Stack(Drawn, Generic[P, R]):
         run: Any = handler
         if not is_async(handler):
             run = lambda ctx, it: resolved(cast(Any, handler)(ctx, it))  # noqa: E731
-        innermost = _link(lambda ctx, it, _: run(ctx, it), name_of(handler), True, handler)
-        return chain(self.layers, innermost)
+        return chain(self.layers, _link(run, name_of(handler), True, None))
 
     async def __call__(self, ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         return await chain(self.layers, next)(ctx, payload)
@@ -70,16 +71,21 @@ def chain(layers: Sequence[Layer[P, R]], next: Handler[P, R]) -> Handler[P, R]:
 
 
 def _link(
-    call: Callable[..., Awaitable[Any]], name: str, streams: bool, next: Handler[P, R]
+    call: Callable[..., Awaitable[Any]], name: str, streams: bool, next: Handler[P, R] | None
 ) -> Handler[P, R]:
+    """A layer in front of `next` or, with no `next`, the innermost handler."""
+
     async def linked(ctx: Context, payload: P) -> Outcome[R]:
         channel = ctx._channel
         try:
-            result = await call(
-                ctx if channel is None or streams else _held_back(ctx, name), payload, next
-            )
-            # This runs for every layer, so it avoids the method calls `get` and `unwrap`.
-            expected = RESULT_TYPES[type(payload)] if type(payload) in RESULT_TYPES else object  # noqa: SIM401
+            if next is None:
+                result = await call(ctx, payload)
+            elif channel is None or streams:
+                result = await call(ctx, payload, next)
+            else:
+                result = await call(_held_back(ctx, name), payload, next)
+            # This runs for every layer, so it avoids method calls such as `get` and `unwrap`.
+            expected = _EXPECTED[type(payload)]
             if type(result) is not Success or not isinstance(result._inner_value, expected):
                 return _failure(result, name, expected)
             if channel is not None and channel.forward is not None:

@@ -44,7 +44,9 @@ def call(fn):
             default = ...
         return parameter.replace(annotation=parameter.empty, default=default)
 
-    parameters = [it for it in inspect.signature(fn).parameters.values() if it.name != "self"]
+    parameters = [
+        it for it in inspect.signature(fn).parameters.values() if it.name not in ("self", "cls")
+    ]
     return str(inspect.Signature(map(plain, parameters))).replace("Ellipsis", "...")
 
 
@@ -60,7 +62,8 @@ def entries(module):
     """Each line of the snapshot, with the value that it is about."""
     for name in sorted(module.__all__):
         path, value = f"{module.__name__}:{name}", getattr(module, name)
-        built = getattr(value, "__init__", None) if inspect.isclass(value) else value
+        built = vars(value).get("__new__", value.__init__) if inspect.isclass(value) else value
+        built = getattr(built, "__func__", built)
         yield path + (call(built) if ours(value) and ours_or_generated(built) else ""), value
         for key, member in members(value) if ours(value) and inspect.isclass(value) else ():
             is_async = " async" if inspect.iscoroutinefunction(member) else ""

@@ -22,6 +22,7 @@ from pipeline import (
     ModelError,
     Reply,
     Text,
+    TextChunk,
     Thought,
     ToolCall,
     ToolResult,
@@ -153,3 +154,11 @@ def test_incremental_visits_each_message_once_and_notices_another_past():
     assert [join([a, b]), join([a, b]), join([a, b, c]), join([])] == ["ab", "ab", "abc", ""]
     assert visited == ["a", "b", "c"]
     assert join([d, b, c]) == "dbc"
+
+
+def test_a_chunk_is_an_ordinary_frozen_value():
+    chunk = TextChunk("a", agent_name="b", message_id="c")
+    assert pickle.loads(pickle.dumps(chunk)) == copy.deepcopy(chunk) == chunk
+    assert attrs.astuple(attrs.evolve(chunk, text="d")) == ("d", "b", "c")
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        chunk.text = "d"

@@ -19,7 +19,7 @@ async def relayed(
     run: Callable[[Emit], Coroutine[Any, Any, Any]], write: Callable[[TextChunk], T]
 ) -> AsyncGenerator[T, None]:
     """What `run` emits, with each chunk in the host's form. Closing this cancels `run`."""
-    stream: AsyncGenerator[Any, None] = events(run)
+    stream: AsyncGenerator[Any, None] = events(lambda emit: run(lambda item: resolved(emit(item))))
     async with aclosing(stream):
         async for event in stream:
             if not isinstance(event, Done | ToolStarted):
