@@ -45,7 +45,9 @@ def call(fn):
         return parameter.replace(annotation=parameter.empty, default=default)
 
     parameters = [
-        it for it in inspect.signature(fn).parameters.values() if it.name not in ("self", "cls")
+        it
+        for it in inspect.signature(fn).parameters.values()
+        if it.name not in ("self", "cls", "_cls")
     ]
     return str(inspect.Signature(map(plain, parameters))).replace("Ellipsis", "...")
 

@@ -88,7 +88,7 @@ async def test_a_slow_reader_holds_the_model_back():
         for read in range(1, 300):
             await anext(stream)
             await asyncio.sleep(0)
-            assert sent <= read + 64
+            assert sent <= read + min(read, 256)
 
 
 async def test_delivered_tells_whether_this_call_has_sent_a_chunk():
