@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 import traceback
-import warnings
 from email.utils import formatdate
 
 import pytest
@@ -144,19 +143,19 @@ async def test_closing_a_stream_hangs_up(it):
 
 
 @pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
-def test_each_loop_has_one_connection_and_closes_it(it, caplog):
+def test_each_loop_has_one_connection_and_closes_it(it, caplog, request):
     async def twice():
         return [(await model(context(), REQUEST)).unwrap().text for _ in range(2)]
 
-    with warnings.catch_warnings(action="ignore"):
-        gc.collect()  # What other tests left is no concern here.
+    gc.freeze()  # What other tests left is no concern here, and may take several collections.
+    request.addfinalizer(gc.unfreeze)
     with Loopback(Reply(it.says("a"))) as server:
         model = it.model(server)
         assert asyncio.run(twice()) == ["a", "a"]
         assert server.hung_up.wait(10)
         assert asyncio.run(twice()) == ["a", "a"]
     gc.collect()
-    assert len({request.port for request in server.requests}) == 2
+    assert len({sent.port for sent in server.requests}) == 2
     assert not caplog.records
 
 
