@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from math import isfinite
 from typing import Any, NoReturn, Self
 
@@ -96,7 +97,7 @@ def _freeze(value: Any, depth: int, room: list[int]) -> Any:
             f"A value is nested over {MAX_DEPTH} levels deep, or contains itself. Flatten it."
         )
     if kind is not dict:
-        return FrozenList([_freeze(item, depth - 1, room) for item in value])
+        return FrozenList(map(_freeze, value, repeat(depth - 1), repeat(room)))
     items = {}
     for key, item in value.items():
         name = key if type(key) is str else as_text(freeze(key))
@@ -143,7 +144,11 @@ def _fields(value: Any) -> object:
 def thaw(value: Any) -> Any:
     """A deep copy of frozen data, as plain dicts and lists."""
     if isinstance(value, dict):
-        return {k: thaw(v) if isinstance(v, _NESTED) else v for k, v in value.items()}
+        plain = {**value}
+        for key, item in value.items():
+            if isinstance(item, _NESTED):
+                plain[key] = thaw(item)
+        return plain
     if isinstance(value, list):
         return [thaw(item) for item in value]
     return value

@@ -1,5 +1,7 @@
 """A model is any handler of requests. This is what makes calling one safe and counted."""
 
+from collections.abc import Awaitable
+from functools import partial
 from typing import Any, TypeAlias
 
 from attrs import evolve
@@ -10,6 +12,7 @@ from pipeline.context import Context
 from pipeline.failures import ModelError
 from pipeline.layer import Handler, Outcome, name_of
 from pipeline.payloads import ModelRequest, ModelResponse
+from pipeline.run import Run
 from pipeline.stack import Stack
 from pipeline.usage import NO_USAGE
 
@@ -21,40 +24,40 @@ def metered(model: Model) -> Model:
 
     Call it with `ctx.muted()`, unless its answer is to be the layer's own.
     """
-    name, call = name_of(model), Stack[ModelRequest, ModelResponse]().wrap(counted(model))
+    name, route = name_of(model), routed(model)
 
-    async def side_call(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
-        return await call(ctx, evolve(request, model=name))
+    async def counting(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+        earlier = len(ctx._run.spends)
+        return counted(await route(ctx, evolve(request, model=name)), name, ctx._run, earlier)
 
-    side_call.__name__ = name
-    return side_call
-
-
-def _off_the_loop(model: Any) -> Model:
-    return lambda ctx, request: on_thread(lambda ctx: model(ctx, request), ctx)
-
-
-def counted(model: Model) -> Model:
-    """`model` as the innermost handler. One with `with_name` follows edits of `request.model`."""
-    name, with_name = name_of(model), getattr(model, "with_name", None)
-    if not is_async(model):
-        model = _off_the_loop(model)
-
-    async def call(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
-        run = ctx._run
-        earlier = len(run.spends)
-        chosen = (
-            with_name(request.model) if with_name and request.model not in ("", name) else model
-        )
-        result: Outcome[ModelResponse] = await chosen(ctx, request)
-        if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
-            usage = response.usage
-            # The built-in models count for themselves, as a layer may call them directly.
-            if usage is not NO_USAGE and not any(usage is it for it in run.spends[earlier:]):
-                run.spend(usage)
-            if not response.message.parts:
-                return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))
-        return result
-
+    counting.__name__ = name
+    call = Stack[ModelRequest, ModelResponse]().wrap(counting)
     call.__name__ = name
     return call
+
+
+def routed(model: Any) -> Model:
+    """`model`, off the loop if it is sync. One with `with_name` follows `request.model`."""
+    own_names, with_name = ("", name_of(model)), getattr(model, "with_name", None)
+    own: Model = model if is_async(model) else partial(_off_the_loop, model)
+    if with_name is None:
+        return own
+    return lambda ctx, it: (own if it.model in own_names else with_name(it.model))(ctx, it)
+
+
+def _off_the_loop(model: Any, ctx: Context, request: ModelRequest) -> Awaitable[Any]:
+    return on_thread(lambda ctx: model(ctx, request), ctx)
+
+
+def counted(
+    result: Outcome[ModelResponse], name: str, run: Run, earlier: int
+) -> Outcome[ModelResponse]:
+    """A model's result, counted and checked. The run had `earlier` spends before the call."""
+    if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
+        usage = response.usage
+        # The built-in models count for themselves, as a layer may call them directly.
+        if usage is not NO_USAGE and id(usage) not in map(id, run.spends[earlier:]):
+            run.spend(usage)
+        if not response.message.parts:
+            return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))
+    return result

@@ -30,21 +30,18 @@ MAX_CALLS = 1000  # In one model message.
 _TRANSFERRED = "The conversation was handed over."
 
 
-async def answer_all(
+async def answer_together(
     kit: Kit, parent: Context, path: Path, calls: Sequence[ToolCall], seen: tuple[Message, ...]
 ) -> list[ToolResult] | Outcome[Any]:
     """The results in order, or the failure that ends the agent.
 
     Tools run at once, and none is cancelled for another's failure. A handoff waits for them all.
     """
-    if len(calls) == 1 and calls[0].name not in kit.transfers:
-        outcome = await _answer(kit, parent, (*path, 0), calls[0])
-        return [outcome] if isinstance(outcome, ToolResult) else outcome
     if len(calls) > MAX_CALLS:
         return Failure(LimitExceeded(f"The model made over {MAX_CALLS} calls in one message."))
     async with asyncio.TaskGroup() as group:
         tasks = {
-            index: group.create_task(_answer(kit, parent, (*path, index), call))
+            index: group.create_task(answer(kit, parent, (*path, index), call))
             for index, call in enumerate(calls)
             if call.name not in kit.transfers
         }
@@ -59,14 +56,14 @@ async def answer_all(
     for index, call in enumerate(calls):
         if index not in results:
             messages = (*seen, Message("tool", expected))
-            outcome = await _answer(kit, parent, (*path, index), call, messages)
+            outcome = await answer(kit, parent, (*path, index), call, messages)
             if not isinstance(outcome, ToolResult):
                 return outcome
             expected[index] = outcome
     return expected
 
 
-async def _answer(
+async def answer(
     kit: Kit, parent: Context, path: Path, call: ToolCall, messages: tuple[Message, ...] = ()
 ) -> ToolResult | Outcome[Any]:
     """One call's stored result, or the failure that ends the agent."""
@@ -79,7 +76,7 @@ async def _answer(
     if path in turn.undecided:
         return turn.failed(Failure(Paused()), ctx)  # type: ignore[no-any-return]
 
-    decision = ctx.decision
+    decision = ctx.decision if turn.pause else None
     asked = evolve(call, args=decision.args) if isinstance(decision, Edit) else call
     outcome: Outcome[ToolResult]
     if call.name in kit.transfers:
@@ -146,11 +143,11 @@ def dispatcher(tools: Sequence[Tool]) -> Handler[ToolCall, ToolResult]:
 
     async def tool(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
         turn = turn_of(ctx)
-        if isinstance(decision := ctx.decision, Reject):
+        if turn.pause and isinstance(decision := ctx.decision, Reject):
             return _rejected(ctx, decision)
         if (run := runners.get(call.name)) is None:
             return Failure(ToolError(f"There is no tool named {call.name!r}."))
-        if held := turn.held(ctx._path, call):
+        if turn.pause and (held := turn.held(ctx._path, call)):
             turn.answers[ctx._path] = call, held
             return Success(held)
         emit = turn.emit if turn.emit and not turn.frame_around(ctx).quiet else None

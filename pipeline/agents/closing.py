@@ -43,12 +43,10 @@ def _has_new_steps(turn: Turn) -> bool:
     )
 
 
-async def finish(
+async def stopped(
     turn: Turn, ctx: Context, message: Message, result: Outcome[Reply]
 ) -> Outcome[Reply]:
-    """Store what came out of the `run` stack, and give the run's result."""
-    if type(result) is Success:
-        return await _replied(turn, result)
+    """Store a turn whose `run` stack gave a failure, and give the run's result."""
     failure = turn.failed(result, ctx).failure()
     if isinstance(failure, Paused):
         return await _paused(turn, message, failure)
@@ -69,7 +67,8 @@ async def finish(
     )
 
 
-async def _replied(turn: Turn, result: Outcome[Reply]) -> Outcome[Reply]:
+async def replied(turn: Turn, result: Outcome[Reply]) -> Outcome[Reply]:
+    """Store a turn whose `run` stack gave a reply, and give the run's result."""
     reply = result.unwrap()
     said = reply.message
     if said.tool_calls:  # A layer put them there, and no result would ever follow.

@@ -129,7 +129,7 @@ async def enter(body: Body, ctx: Context, call: AgentCall) -> Outcome[Reply]:
     """The innermost handler of an `agent` stack: one attempt, with the layers' edits made."""
     turn = turn_of(ctx)
     frame = turn.frames[ctx._path]
-    if call.agent is not turn.plan.agents[ctx.agent_name]:
+    if call.agent is not turn.plan.agents[ctx._agent_name]:
         raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
     if frame.depth > MAX_NESTING:
         message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."

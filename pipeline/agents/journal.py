@@ -79,9 +79,9 @@ def transcript(
     messages: list[Message] = []
     round: Path | None = None
     for path in sorted(steps):
-        _, message, audience = steps[path]
         if round is not None and path[: len(round)] == round:
             continue  # A result, or the private work of an agent used as a tool.
+        _, message, audience = steps[path]
         if not isinstance(message, Message) or audience not in audiences or not message.parts:
             continue
         messages.append(message)

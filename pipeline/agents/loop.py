@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 from returns.result import Failure, Success
 
 from pipeline.agents.agent import Agent
-from pipeline.agents.calls import answer_all
+from pipeline.agents.calls import answer, answer_together
 from pipeline.agents.flow import rejection
 from pipeline.agents.template import render
 from pipeline.agents.turn import Frame, turn_of
@@ -18,7 +18,7 @@ from pipeline.events import TextChunk
 from pipeline.failures import InvalidInput, LimitExceeded
 from pipeline.layer import Handler, Outcome, name_of
 from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.model import Model, counted
+from pipeline.model import Model, counted, routed
 from pipeline.payloads import Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.run import Path, new_id
 
@@ -53,7 +53,11 @@ async def converse(kit: Kit, ctx: Context, path: Path, frame: Frame) -> Outcome[
         if not (calls := message.tool_calls):
             break
         messages += (message,)
-        results = await answer_all(kit, ctx, here, calls, messages)
+        if len(calls) == 1 and calls[0].name not in kit.transfers:
+            only = await answer(kit, ctx, (*here, 0), calls[0])
+            results = [only] if isinstance(only, ToolResult) else only
+        else:
+            results = await answer_together(kit, ctx, here, calls, messages)
         if not isinstance(results, list):
             return results
         if transfer := turn.transfers.get(ctx._path):
@@ -110,19 +114,23 @@ async def _ask(
 
 def caller(model: Any) -> Model:
     """The innermost handler of an agent's `model` stack."""
-    call_model = counted(model)
+    name, route = name_of(model), routed(model)
 
     async def call(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
         turn = turn_of(ctx)
         if turn.pause and (refusal := rejection(ctx)) is not None:
             return refusal
-        held = turn.pause and turn.held(ctx._path, request)
-        result = Success(ModelResponse(held)) if held else await call_model(ctx, request)
+        result: Outcome[ModelResponse]
+        if turn.pause and (held := turn.held(ctx._path, request)):
+            result = Success(ModelResponse(held))
+        else:
+            earlier = len(turn.spends)
+            result = counted(await route(ctx, request), name, turn, earlier)
         if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
             turn.answers[ctx._path] = request, response.message
         return result
 
-    call.__name__ = name_of(model)
+    call.__name__ = name
     return call
 
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, Self, TypedDict, Unpack
 
 from attrs import frozen
-from returns.result import Failure
+from returns.result import Failure, Success
 
 from pipeline.agents import closing, opening
 from pipeline.agents.agent import BaseAgent, as_hooks
@@ -237,7 +237,9 @@ async def _play(turn: Turn, message: Message) -> Outcome[Reply]:
                 await closing.abandon(turn)
         raise
     try:
-        return await closing.finish(turn, ctx, message, result)
+        if type(result) is Success:
+            return await closing.replied(turn, result)
+        return await closing.stopped(turn, ctx, message, result)
     except HookError as failure:
         return Failure(failure)
 

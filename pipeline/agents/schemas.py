@@ -94,14 +94,16 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
         ) from error
     del schema["title"]
     validate = model.__pydantic_validator__.validate_python
-    keywords, reserved = list(names.values()), {"ctx", *bound}
+    reserved = {"ctx", *bound}
 
     def parse(args: Mapping[str, Any]) -> dict[str, Any]:
         try:
             parsed = validate(thaw(args))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments. {_problems(error)}") from None
-        values = dict(zip(keywords, parsed.__dict__.values(), strict=True))
+        values = {}
+        for slot, value in parsed.__dict__.items():
+            values[names[slot]] = value
         if open_ended:
             values |= {k: v for k, v in parsed.model_extra.items() if k not in reserved}
         return values

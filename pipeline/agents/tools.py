@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from copy import copy
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module
 from inspect import signature
 from typing import Any
@@ -38,10 +38,10 @@ class _Function:
     def __call__(self, ctx: Context, call: ToolCall) -> Awaitable[Any]:
         args = self.parse(call.args)
         if self.is_async:
-            return self._invoke(ctx, args)  # type: ignore[no-any-return]
-        return on_thread(lambda ctx: self._invoke(ctx, args), ctx)
+            return self._invoke(args, ctx)  # type: ignore[no-any-return]
+        return on_thread(partial(self._invoke, args), ctx)
 
-    def _invoke(self, ctx: object, args: dict[str, Any]) -> Any:
+    def _invoke(self, args: dict[str, Any], ctx: object) -> Any:
         return self.fn(**args, ctx=ctx) if self.takes_ctx else self.fn(**args)
 
 
@@ -100,7 +100,7 @@ def _validated(tool: Tool) -> Callable[[Context, ToolCall], Awaitable[Any]]:
 
 def runner_of(tool: Tool) -> Handler[ToolCall, ToolResult]:
     """A handler that validates a call, runs the tool, and makes an outcome of whatever happens."""
-    handler = tool.handler if isinstance(tool.handler, _Function) else _validated(tool)
+    handler = tool.handler.__call__ if isinstance(tool.handler, _Function) else _validated(tool)
 
     async def run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
         try:

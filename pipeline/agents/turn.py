@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from pipeline.agents.plan import Plan
     from pipeline.events import Event
     from pipeline.layer import Outcome
-    from pipeline.stores.base import Lease, Pause, Transfer
+    from pipeline.services import SessionKey
+    from pipeline.stores.base import Lease, Pause, Store, Transfer
 
 Emit = Callable[["Event"], Awaitable[None] | None]  # It gives something to await if it must wait.
 Asked = ModelRequest | ToolCall
@@ -48,14 +49,14 @@ class Turn(Run):
     emit: Emit | None = None
     channel = UNHEARD
     undecided: Mapping[Path, Pending] = {}
-    pause: Pause | None = None  # The one that is being resumed.
     entered = False  # Past the `run` layers.
     tool_started = False
     model_calls = 0
     handoffs = 0
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, key: SessionKey, store: Store, state: Mapping[str, Any], deps: Any) -> None:
+        super().__init__(key, store, state, deps)
+        self.pause: Pause | None = None  # The one that is being resumed.
         self.frames: dict[Path, Frame] = {}
         self.transfers: dict[Path, Transfer] = {}
         self.waiting: dict[str, Path] = {}
@@ -91,8 +92,8 @@ class Turn(Run):
         return self.tool_started or any(isinstance(step.value, ToolResult) for step in before)
 
     def held(self, path: Path, asked: Asked) -> Any:
-        """The answer that a layer paused on, if the same is asked again. It is given once."""
-        if self.pause is None or path in self.answers:
+        """On a resume, the answer that a layer paused on. It is given once, to the same ask."""
+        if path in self.answers:
             return None
         answer = self.journal.get((*path, HELD))
         return answer if answer and self.journal.get((*path, HELD, 0)) == _digest(asked) else None
