@@ -24,6 +24,7 @@ bench:
 	$(PYTHON) -m venv $(VENV)-bench
 	$(VENV)-bench/bin/python -m pip install --quiet -e . -r tests/benchmarks/requirements.txt
 	$(VENV)-bench/bin/python tests/benchmarks/run.py $(ARGS)
+	$(VENV)-bench/bin/python tests/benchmarks/ratios.py
 	$(VENV)-bench/bin/python -m tests.benchmarks.everyday
 
 $(VENV)/bin/python:
