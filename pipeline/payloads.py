@@ -1,4 +1,7 @@
-"""What goes into each hook point, and what comes out."""
+"""What goes into each hook point, and what comes out.
+
+Those that every turn builds and soon drops have no slots, as attrs builds them faster that way.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Protocol
@@ -56,7 +59,7 @@ class Tool:
     metadata: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping, kw_only=True)
 
 
-@frozen
+@frozen(slots=False)
 class ModelRequest:
     """One call to a model. `settings` and `provider_tools` are in the provider's own terms."""
 
@@ -69,7 +72,7 @@ class ModelRequest:
     provider_tools: list[Mapping[str, Any]] = field(default=freeze([]), converter=freeze)
 
 
-@frozen
+@frozen(slots=False)
 class ModelResponse:
     """A model's whole answer. `finish_reason` is "stop", "length", or the provider's own word."""
 
@@ -89,7 +92,7 @@ class ModelResponse:
         return self if message is self.message else evolve(self, message=message)
 
 
-@frozen
+@frozen(slots=False)
 class AgentCall:
     """An agent, and the user message that it is to act on. `source` handed over to it, if set."""
 
@@ -107,7 +110,7 @@ class Handoff:
     messages: tuple[Message, ...] = field(default=(), converter=_messages)
 
 
-@frozen
+@frozen(slots=False)
 class Reply(Drawn):
     """The outcome of a turn, or of one agent's part in it.
 

@@ -43,17 +43,23 @@ def build(case: Case) -> Open:
     hooks = Hooks(model=map(model_layer, case.hooks), tool=map(tool_layer, case.hooks))
     runner = Runner(Agent("agent", model=scripted, tools=[add], hooks=hooks))
     history = [Message("user" if role == "user" else "model", [t]) for role, t in case.history]
-    sessions = map(str, count())
+    ids = map(str, count())
+    finished: list[str] = []
 
     async def turn() -> list[str]:
         # Each turn opens and seeds a new session, and that is timed with it.
-        if not case.stream:
-            result = await runner.run(PROMPT, session_id=next(sessions), history=history)
-            return [result.unwrap().text]
-        events = runner.stream(PROMPT, session_id=next(sessions), history=history)
-        return [event.text async for event in events if isinstance(event, TextChunk)]
+        id = next(ids)
+        if case.stream:
+            events = runner.stream(PROMPT, session_id=id, history=history)
+            received = [event.text async for event in events if isinstance(event, TextChunk)]
+        else:
+            received = [(await runner.run(PROMPT, session_id=id, history=history)).unwrap().text]
+        finished.append(id)
+        return received
 
     async def open_() -> Turn:
+        while finished:  # As for ADK, the one peer that also keeps its sessions.
+            await runner.delete_session(session_id=finished.pop())
         return turn
 
     return open_
