@@ -68,12 +68,12 @@ async def answer(
 ) -> ToolResult | Outcome[Any]:
     """One call's stored result, or the failure that ends the agent."""
     turn = turn_of(parent)
-    if (finished := turn.journal.get(path)) is not None:
+    if turn.pause and (finished := turn.journal.get(path)) is not None:
         if transferred := turn.journal.get((*path, 0)):
             turn.transfers[parent._path] = transferred
         return finished  # type: ignore[no-any-return]
     ctx = Context(turn, turn.state, kit.agent.name, path, None, kit.tools.get(call.name), call.id)
-    if path in turn.undecided:
+    if turn.pause and path in turn.undecided:
         return turn.failed(Failure(Paused()), ctx)  # type: ignore[no-any-return]
 
     decision = ctx.decision if turn.pause else None

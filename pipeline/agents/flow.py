@@ -62,7 +62,7 @@ async def follow(
         here = (*path, hop)
         if leading:
             turn.agent = name
-        if (said := journal.get((*here, REPLY))) is None:
+        if (said := turn.pause and journal.get((*here, REPLY))) is None:
             ctx = Context(turn, turn.state, name, here, parent._channel)
             turn.frames[here] = frame
             agent = turn.plan.agents[name]

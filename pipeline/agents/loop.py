@@ -45,7 +45,7 @@ async def converse(kit: Kit, ctx: Context, path: Path, frame: Frame) -> Outcome[
     turn, name, messages = turn_of(ctx), kit.agent.name, frame.messages
     for round in count():
         here = (*path, round)
-        if (message := turn.journal.get(here)) is None:
+        if (message := turn.pause and turn.journal.get(here)) is None:
             asked = await _ask(kit, ctx, here, messages)
             if not isinstance(asked, Message):
                 return asked

@@ -150,20 +150,21 @@ class _Lease:
         self._session: _Session | None = None
 
     def _first_write(self) -> _Session:
-        self._session = self._store._create(self._key)[1]
+        with self._store._guard:
+            self._session = self._store._create(self._key)[1]
         return self._session
 
     async def write(self, steps: Sequence[Step], pause: Pause | None) -> None:
-        with self._store._guard:
-            session = self._session or self._first_write()
-            session.journal += tuple(steps)
-            session.pause = pause
-            if pause:
-                session.paused_at = monotonic()
+        # No guard: only we write here, and in this order a reader sees nothing half done.
+        session = self._session or self._first_write()
+        session.journal += tuple(steps)
+        if pause:
+            session.paused_at = monotonic()
+        session.pause = pause
 
     async def commit(self, messages: tuple[Message, ...], agent: str) -> None:
+        session = self._session or self._first_write()
         with self._store._guard:
-            session = self._session or self._first_write()
             session.messages += messages
             session.agent, session.journal, session.pause = agent, (), None
 
