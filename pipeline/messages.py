@@ -112,17 +112,7 @@ class ToolResult:
 Part: TypeAlias = str | Thought | Media | ToolCall | ToolResult | Opaque
 Role: TypeAlias = Literal["user", "model", "tool"]
 _PART_TYPES = (str, ToolCall, ToolResult, Thought, Media, Opaque)
-
-
-def _parts(parts: Iterable[Part]) -> tuple[Part, ...]:
-    checked = (parts,) if isinstance(parts, str) else tuple(parts)
-    for part in checked:
-        if not isinstance(part, _PART_TYPES):
-            raise TypeError(
-                f"A {type(part).__name__} cannot be part of a message. Use a str, or "
-                "Media(mime_type, data) for an image or a file."
-            )
-    return checked
+_set = object.__setattr__
 
 
 class _Remembering:
@@ -131,19 +121,30 @@ class _Remembering:
     __slots__ = ("_memo",)
 
 
-@frozen
+@frozen(init=False)
 class Message(_Remembering, Drawn):
     """One message of a conversation. The results of a model's calls share one "tool" message."""
 
     role: Role
-    parts: tuple[Part, ...] = field(converter=_parts)
-    provider: Mapping[str, Any] = field(
-        default=EMPTY, converter=freeze_mapping, kw_only=True, repr=False
-    )
+    parts: tuple[Part, ...]
+    provider: Mapping[str, Any] = field(default=EMPTY, kw_only=True, repr=False)
 
-    def __attrs_post_init__(self) -> None:
-        if self.role not in ("user", "model", "tool"):
-            raise ValueError(f"A message's role is 'user', 'model' or 'tool', not {self.role!r}.")
+    # Written out, as converters would cost three more calls for each message.
+    def __init__(
+        self, role: Role, parts: Iterable[Part], *, provider: Mapping[str, Any] = EMPTY
+    ) -> None:
+        if role not in ("user", "model", "tool"):
+            raise ValueError(f"A message's role is 'user', 'model' or 'tool', not {role!r}.")
+        parts = (parts,) if isinstance(parts, str) else tuple(parts)
+        for part in parts:
+            if not isinstance(part, _PART_TYPES):
+                raise TypeError(
+                    f"A {type(part).__name__} cannot be part of a message. Use a str, or "
+                    "Media(mime_type, data) for an image or a file."
+                )
+        _set(self, "role", role)
+        _set(self, "parts", parts)
+        _set(self, "provider", provider if provider is EMPTY else freeze_mapping(provider))
 
     @staticmethod
     def user(*parts: Part) -> "Message":

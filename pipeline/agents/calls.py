@@ -148,8 +148,8 @@ def dispatcher(tools: Sequence[Tool]) -> Handler[ToolCall, ToolResult]:
         if (run := runners.get(call.name)) is None:
             return Failure(ToolError(f"There is no tool named {call.name!r}."))
         if turn.pause and (held := turn.held(ctx._path, call)):
-            turn.answers[ctx._path] = call, held
-            return Success(held)
+            turn.answers[ctx._path] = call, (again := Success(held))
+            return again
         emit = turn.emit if turn.emit and not turn.frame_around(ctx).quiet else None
         if emit:
             await resolved(emit(ToolStarted(call.name, call.id, ctx.agent_name)))
@@ -157,7 +157,7 @@ def dispatcher(tools: Sequence[Tool]) -> Handler[ToolCall, ToolResult]:
         try:
             result = await run(ctx, call)
             if ok := type(result) is Success:
-                turn.answers[ctx._path] = call, result.unwrap()
+                turn.answers[ctx._path] = call, result
             return result
         finally:
             if emit:

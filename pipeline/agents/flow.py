@@ -28,7 +28,7 @@ async def start(ctx: Context, message: Message) -> Outcome[Reply]:
     turn = turn_of(ctx)
     if not isinstance(message, Message) or message.role != "user" or not message.parts:
         raise TypeError("A `run` layer must pass a user Message to `next`.")
-    if (refusal := rejection(ctx)) is not None:
+    if turn.pause and (refusal := rejection(ctx)) is not None:
         return refusal
     path, earlier = turn.attempt(())
     turn.entered = True
@@ -40,7 +40,7 @@ async def start(ctx: Context, message: Message) -> Outcome[Reply]:
 
 def rejection(ctx: Context) -> Outcome[Any] | None:
     """The end of the turn, if a person rejected this call and its layers went on regardless."""
-    if ctx._run.verdicts and isinstance(decision := ctx.decision, Reject):
+    if isinstance(decision := ctx.decision, Reject):
         return Failure(Blocked(f"A person declined this request. {decision.reason}".strip()))
     return None
 
@@ -134,7 +134,7 @@ async def enter(body: Body, ctx: Context, call: AgentCall) -> Outcome[Reply]:
     if frame.depth > MAX_NESTING:
         message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
         return Failure(LimitExceeded(message))
-    if (refusal := rejection(ctx)) is not None:
+    if turn.pause and (refusal := rejection(ctx)) is not None:
         return refusal
     path, earlier = turn.attempt(ctx._path)
     if earlier or call.message is not frame.message:

@@ -45,11 +45,10 @@ async def converse(kit: Kit, ctx: Context, path: Path, frame: Frame) -> Outcome[
     turn, name, messages = turn_of(ctx), kit.agent.name, frame.messages
     for round in count():
         here = (*path, round)
-        if (message := turn.pause and turn.journal.get(here)) is None:
-            asked = await _ask(kit, ctx, here, messages)
-            if not isinstance(asked, Message):
-                return asked
-            message = asked
+        asked = await _ask(kit, ctx, here, messages)
+        if not isinstance(asked, Message):
+            return asked
+        message = asked
         if not (calls := message.tool_calls):
             break
         messages += (message,)
@@ -77,6 +76,8 @@ async def _ask(
 ) -> Message | Outcome[Reply]:
     """The model's next message, entered in the journal; or the failure that ends the agent."""
     turn, agent = turn_of(parent), kit.agent
+    if turn.pause and isinstance(replayed := turn.journal.get(path), Message):
+        return replayed
     turn.model_calls += 1
     if turn.model_calls > (cap := turn.plan.limits.model_calls):
         advice = "If that many are expected, raise Runner(max_model_calls=...)."
@@ -126,8 +127,8 @@ def caller(model: Any) -> Model:
         else:
             earlier = len(turn.spends)
             result = counted(await route(ctx, request), name, turn, earlier)
-        if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
-            turn.answers[ctx._path] = request, response.message
+        if type(result) is Success:
+            turn.answers[ctx._path] = request, result
         return result
 
     call.__name__ = name

@@ -13,7 +13,7 @@ from pipeline.context import Context
 from pipeline.failures import Paused, amended
 from pipeline.messages import Message, ToolCall, ToolResult
 from pipeline.pauses import Pending
-from pipeline.payloads import ModelRequest
+from pipeline.payloads import ModelRequest, ModelResponse
 from pipeline.run import Path, Run, new_id
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Turn(Run):
         self.transfers: dict[Path, Transfer] = {}
         self.waiting: dict[str, Path] = {}
         # What each model and tool was last asked, and its answer before any layer.
-        self.answers: dict[Path, tuple[Asked, Message | ToolResult]] = {}
+        self.answers: dict[Path, tuple[Asked, Outcome[Any]]] = {}
         self.succeeded: set[Path] = set()  # Attempts.
         self._attempts: dict[Path, int] = {}
 
@@ -118,10 +118,17 @@ class Turn(Run):
         )
         self.waiting[pending.id] = ctx._path
         if ctx._path in self.answers:
-            asked, answer = self.answers[ctx._path]
-            self.journal.note((*ctx._path, HELD), answer)
-            self.journal.note((*ctx._path, HELD, 0), _digest(asked))
+            self._hold(ctx._path, *self.answers[ctx._path])
         return Failure(amended(paused, pending=(pending,)))
+
+    def _hold(self, path: Path, asked: Asked, result: Outcome[Any]) -> None:
+        answer = result.unwrap()
+        if isinstance(answer, ModelResponse):
+            answer = answer.message
+        elif not isinstance(asked, ToolCall):
+            return  # A model that returned the wrong type is asked again.
+        self.journal.note((*path, HELD), answer)
+        self.journal.note((*path, HELD, 0), _digest(asked))
 
 
 def _digest(asked: Asked) -> Message:
