@@ -25,6 +25,8 @@ def pay(to: str) -> str:
 
 
 def agent_at(server, hooks, **options):
+    # When collected, its client would close a kept connection on a later test's loop, and fail.
+    options["default_headers"] = {"Connection": "close"}
     model = ChatOpenAI(model="m", api_key="dummy", base_url=server.url, max_retries=0, **options)
     return create_agent(model, [pay], middleware=[middleware(hooks)], checkpointer=InMemorySaver())
 
