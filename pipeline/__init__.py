@@ -2,11 +2,18 @@
 
 from pipeline.agents.agent import Agent, Loop, Parallel, Sequential
 from pipeline.agents.runner import Runner, Session
-from pipeline.agents.tools import tool
-from pipeline.blocking import BlockingContext, resolved
-from pipeline.context import Context
-from pipeline.events import Done, Event, TextChunk, ToolFinished, ToolStarted
-from pipeline.failures import (
+from pipeline.core.blocking import BlockingContext, resolved
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Handler, Layer, Middleware, Outcome, describe, streaming
+from pipeline.core.lifts import after, before, fail_open, guard, observe, when
+from pipeline.core.stack import Stack
+from pipeline.runtime.models import Model, metered
+from pipeline.runtime.services import CredentialStore
+from pipeline.runtime.tools import tool
+from pipeline.values.effects import Add, Append, Delete, Effect, Set
+from pipeline.values.events import Done, Event, TextChunk, ToolFinished, ToolStarted
+from pipeline.values.failures import (
     Blocked,
     Cancelled,
     Conflict,
@@ -17,23 +24,25 @@ from pipeline.failures import (
     InvalidInput,
     LimitExceeded,
     ModelError,
-    Paused,
     StoreError,
     ToolError,
 )
-from pipeline.folds import incremental
-from pipeline.frozen import freeze, thaw
-from pipeline.hooks import Hooks
-from pipeline.layer import Handler, Layer, Middleware, Outcome, describe, streaming
-from pipeline.lifts import after, before, fail_open, guard, observe, when
-from pipeline.messages import Media, Message, Opaque, Part, Text, Thought, ToolCall, ToolResult
-from pipeline.model import Model, metered
-from pipeline.pauses import Approve, Edit, Pending, Provide, Reject
-from pipeline.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
-from pipeline.services import Artifact, CredentialStore, Memory
-from pipeline.stack import Stack
-from pipeline.state import Add, Append, Delete, Effect, Set
-from pipeline.usage import Usage
+from pipeline.values.folds import incremental
+from pipeline.values.frozen import freeze, thaw
+from pipeline.values.messages import (
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Text,
+    Thought,
+    ToolCall,
+    ToolResult,
+)
+from pipeline.values.pauses import Approve, Edit, Paused, Pending, Provide, Reject
+from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
+from pipeline.values.storage import Artifact, Memory
+from pipeline.values.usage import Usage
 
 __all__ = [
     "Add",

@@ -11,11 +11,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-from pipeline.failures import StoreError
-from pipeline.frozen import EMPTY, FrozenDict, FrozenList, freeze, thaw
-from pipeline.messages import Media, Message, Opaque, Part, Text, Thought, ToolCall, ToolResult
-from pipeline.payloads import ModelResponse
-from pipeline.usage import NO_USAGE, Usage
+from pipeline.values.failures import StoreError
+from pipeline.values.frozen import EMPTY, FrozenDict, FrozenList, freeze, thaw
+from pipeline.values.messages import (
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Text,
+    Thought,
+    ToolCall,
+    ToolResult,
+)
+from pipeline.values.payloads import ModelResponse
+from pipeline.values.usage import NO_USAGE, Usage
 
 __all__ = ["VERSION", "decode", "dumps", "encode", "loads"]
 
@@ -183,6 +192,7 @@ _TYPES: dict[str, tuple[type, dict[str, _Field]]] = {
             "usage": _Field("usage", NO_USAGE, write=encode, read=_decode),
             "finish_reason": _Field("finish_reason", "stop"),
             "cached": _Field("cached", False),
+            "model": _Field("model", ""),
         },
     ),
     "usage": (

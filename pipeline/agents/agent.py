@@ -7,15 +7,15 @@ from typing import Any
 from attrs import field, frozen
 from attrs.validators import ge, instance_of
 
-from pipeline.agents.tools import NAME, tool
-from pipeline.context import Context
-from pipeline.display import Drawn
-from pipeline.frozen import EMPTY, freeze, freeze_mapping
-from pipeline.hooks import NO_HOOKS, Hooks
-from pipeline.layer import BlockingHandler, check_arity
-from pipeline.messages import ToolCall
-from pipeline.model import Model
-from pipeline.payloads import ModelRequest, ModelResponse, Tool
+from pipeline.core.context import Context
+from pipeline.core.hooks import NO_HOOKS, Hooks
+from pipeline.core.layer import BlockingHandler, check_arity
+from pipeline.runtime.models import Model
+from pipeline.runtime.tools import NAME, tool
+from pipeline.values.display import Drawn
+from pipeline.values.frozen import EMPTY, freeze, freeze_mapping
+from pipeline.values.messages import ToolCall
+from pipeline.values.payloads import ModelRequest, ModelResponse, Tool
 
 TRANSFER = "transfer_to_"
 MAX_NAME = 64 - len(TRANSFER)

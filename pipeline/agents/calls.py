@@ -10,18 +10,17 @@ from attrs import evolve
 from returns.result import Failure, Success
 
 from pipeline.agents.journal import HELD, WITHHELD, error_result
-from pipeline.agents.tools import runner_of
 from pipeline.agents.turn import first_failure, turn_of
-from pipeline.blocking import resolved
-from pipeline.context import Context
-from pipeline.events import ToolFinished, ToolStarted
-from pipeline.failures import Blocked, Crashed, Denied, HookError, LimitExceeded, Paused, ToolError
-from pipeline.layer import Handler, Outcome
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.pauses import Edit, Reject
-from pipeline.payloads import Handoff, Tool
-from pipeline.run import Path
+from pipeline.core.blocking import resolved
+from pipeline.core.context import Context
+from pipeline.core.layer import Handler, Outcome
+from pipeline.runtime.tools import runner_of
 from pipeline.stores.base import Transfer
+from pipeline.values.events import ToolFinished, ToolStarted
+from pipeline.values.failures import Blocked, Crashed, Denied, HookError, LimitExceeded, ToolError
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Edit, Path, Paused, Reject
+from pipeline.values.payloads import Handoff, Tool
 
 if TYPE_CHECKING:
     from pipeline.agents.loop import Kit

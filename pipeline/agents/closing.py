@@ -6,13 +6,14 @@ from returns.result import Failure, Success
 from pipeline.agents.flow import output_of, save_output
 from pipeline.agents.journal import WITHHELD, transcript
 from pipeline.agents.turn import Turn
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.failures import Blocked, HookError, Paused
-from pipeline.layer import Outcome
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.payloads import Reply
+from pipeline.core.context import Context
+from pipeline.core.layer import Outcome
 from pipeline.stores.base import Pause
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import Blocked, HookError
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Paused
+from pipeline.values.payloads import Reply
 
 
 def _leaves_a_mark(turn: Turn) -> bool:

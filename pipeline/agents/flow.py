@@ -7,15 +7,14 @@ from returns.result import Failure, Success
 
 from pipeline.agents.journal import REPLY, TEMP_OUTPUT, TRANSFER, USER
 from pipeline.agents.turn import Frame, Turn, turn_of
-from pipeline.context import Context
-from pipeline.failures import Blocked, HookError, LimitExceeded
-from pipeline.layer import Outcome
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.pauses import Reject
-from pipeline.payloads import AgentCall, Reply
-from pipeline.run import Path
-from pipeline.state import Set, scope_of
+from pipeline.core.context import Context
+from pipeline.core.layer import Outcome
 from pipeline.stores.base import Transfer
+from pipeline.values.effects import Set, scope_of
+from pipeline.values.failures import Blocked, HookError, LimitExceeded
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Path, Reject
+from pipeline.values.payloads import AgentCall, Reply
 
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Container, Mapping, Sequence
 from typing import Any
 
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.run import Path
 from pipeline.stores.base import Audience, Lease, Pause, Step, Transfer
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Path
 
 # Steps sort by path. These go before and after the numbered calls under the same parent.
 USER: Path = (-1,)

@@ -13,14 +13,15 @@ from pipeline.agents.calls import answer, answer_together
 from pipeline.agents.flow import rejection
 from pipeline.agents.template import render
 from pipeline.agents.turn import Frame, turn_of
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.failures import InvalidInput, LimitExceeded
-from pipeline.layer import Handler, Outcome, name_of
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.model import Model, counted, routed
-from pipeline.payloads import Handoff, ModelRequest, ModelResponse, Reply, Tool
-from pipeline.run import Path, new_id
+from pipeline.core.context import Context
+from pipeline.core.layer import Handler, Outcome, name_of
+from pipeline.runtime.models import Model, counted, routed
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import InvalidInput, LimitExceeded
+from pipeline.values.ids import new_id
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Path
+from pipeline.values.payloads import Handoff, ModelRequest, ModelResponse, Reply, Tool
 
 _is_final = attrgetter("final")
 

@@ -6,14 +6,13 @@ from attrs import evolve
 
 from pipeline.agents.journal import TEMP_OUTPUT, Journal, transcript
 from pipeline.agents.turn import Turn
-from pipeline.failures import InvalidInput, LimitExceeded
-from pipeline.folds import incremental
-from pipeline.frozen import MAX_SIZE
-from pipeline.messages import Media, Message, ToolResult
-from pipeline.pauses import Approve, Decision, Edit, Pending, Provide, Reject
-from pipeline.run import Verdict
-from pipeline.services import SessionKey
-from pipeline.state import Set
+from pipeline.values.effects import Set
+from pipeline.values.failures import InvalidInput, LimitExceeded
+from pipeline.values.folds import incremental
+from pipeline.values.frozen import MAX_SIZE
+from pipeline.values.messages import Media, Message, ToolResult
+from pipeline.values.pauses import Approve, Decided, Decision, Edit, Pending, Provide, Reject
+from pipeline.values.storage import SessionKey
 
 MAX_ID = 256  # Characters.
 
@@ -141,10 +140,10 @@ def _check(decision: object, pending: Pending) -> None:
         raise InvalidInput(f"{pending.id} takes {options}, not {type(decision).__name__}.")
 
 
-def _verdict(decision: Decision, pending: Pending, earlier: Verdict | None) -> Verdict:
+def _verdict(decision: Decision, pending: Pending, earlier: Decided | None) -> Decided:
     if isinstance(decision, Edit) and pending.call:
-        return Verdict(decision, evolve(pending.call, args=decision.args))
+        return Decided(decision, evolve(pending.call, args=decision.args))
     if isinstance(decision, Approve) and earlier and isinstance(earlier.decision, Edit):
         # What was shown this time came of that edit, so the edit must be made again.
-        return Verdict(evolve(earlier.decision, by=decision.by), pending.call)
-    return Verdict(decision, pending.call)
+        return Decided(evolve(earlier.decision, by=decision.by), pending.call)
+    return Decided(decision, pending.call)

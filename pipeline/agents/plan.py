@@ -10,12 +10,12 @@ from attrs import frozen
 
 from pipeline.agents import calls, flow, loop, workflows
 from pipeline.agents.agent import TRANSFER, Agent, BaseAgent, Delegate, Parallel, Workflow
-from pipeline.failures import HookWarning
-from pipeline.hooks import Hooks, leaves
-from pipeline.layer import Handler, Point, name_of
-from pipeline.messages import Message
-from pipeline.payloads import AgentCall, Reply, Tool
-from pipeline.stack import Stack
+from pipeline.core.hooks import Hooks, leaves
+from pipeline.core.layer import Handler, Point, name_of
+from pipeline.core.stack import Stack
+from pipeline.values.failures import HookWarning
+from pipeline.values.messages import Message
+from pipeline.values.payloads import AgentCall, Reply, Tool
 
 # Gives a stack and its innermost handler as one handler. Tracing has its own.
 Compose = Callable[[Point, Stack[Any, Any], Handler[Any, Any]], Handler[Any, Any]]
@@ -114,7 +114,7 @@ def build(
         if isinstance(agent, Agent):
             schema = None
             if agent.output_type is not None:
-                from pipeline.agents.schemas import read_output_type
+                from pipeline.runtime.signatures import read_output_type
 
                 schema, parsers[name] = read_output_type(agent.output_type)
             body = partial(loop.converse, _kit(agent, agents, hooks[name], schema, compose))

@@ -13,23 +13,23 @@ from pipeline.agents import closing, opening
 from pipeline.agents.agent import BaseAgent, as_hooks
 from pipeline.agents.journal import transcript
 from pipeline.agents.plan import Limits, Plan, build, resolve
-from pipeline.agents.stream import events
 from pipeline.agents.turn import Emit, Turn
-from pipeline.blocking import run_blocking
-from pipeline.channel import Channel
-from pipeline.context import Context
-from pipeline.display import Drawn
-from pipeline.events import Event
-from pipeline.failures import HookError, StoreError, amended
-from pipeline.hooks import Hooks
-from pipeline.layer import Outcome
-from pipeline.messages import Message
-from pipeline.pauses import Decision, Pending, Provide
-from pipeline.payloads import Reply
-from pipeline.services import CredentialStore
-from pipeline.state import Set, visible
+from pipeline.core.blocking import run_blocking
+from pipeline.core.channel import Channel
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Outcome
+from pipeline.runtime.services import CredentialStore
+from pipeline.runtime.streams import events
 from pipeline.stores import Store, _open
 from pipeline.stores.memory import MemoryCredentials
+from pipeline.values.display import Drawn
+from pipeline.values.effects import Set, visible
+from pipeline.values.events import Event
+from pipeline.values.failures import HookError, StoreError, amended
+from pipeline.values.messages import Message
+from pipeline.values.pauses import Decision, Pending, Provide
+from pipeline.values.payloads import Reply
 
 DEFAULT = "default"
 Decisions = Mapping[str, Decision | Provide]

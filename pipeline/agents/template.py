@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from pipeline.failures import InvalidInput
-from pipeline.frozen import as_text
+from pipeline.values.failures import InvalidInput
+from pipeline.values.frozen import as_text
 
 # `{{doubled}}` comes first so that it is matched whole, and left alone.
 _PLACEHOLDER = re.compile(r"\{\{[^{}]*\}\}|\{((?:app:|user:|temp:)?[^\W\d]\w*)(\?)?\}")

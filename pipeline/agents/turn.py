@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from returns.result import Failure
 
 from pipeline.agents.journal import GIVEN_UP, HELD, Journal
-from pipeline.channel import UNHEARD
-from pipeline.context import Context
-from pipeline.failures import Paused, amended
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.pauses import Pending
-from pipeline.payloads import ModelRequest, ModelResponse
-from pipeline.run import Path, Run, new_id
+from pipeline.core.channel import UNHEARD
+from pipeline.core.context import Context
+from pipeline.core.run import Run
+from pipeline.values.failures import amended
+from pipeline.values.ids import new_id
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Path, Paused, Pending
+from pipeline.values.payloads import ModelRequest, ModelResponse
 
 if TYPE_CHECKING:
     from pipeline.agents.plan import Plan
-    from pipeline.events import Event
-    from pipeline.layer import Outcome
-    from pipeline.services import SessionKey
+    from pipeline.core.layer import Outcome
     from pipeline.stores.base import Lease, Pause, Store, Transfer
+    from pipeline.values.events import Event
+    from pipeline.values.storage import SessionKey
 
 Emit = Callable[["Event"], Awaitable[None] | None]  # It gives something to await if it must wait.
 Asked = ModelRequest | ToolCall

@@ -8,12 +8,11 @@ from pipeline.agents.agent import Loop, Workflow
 from pipeline.agents.flow import follow, keep
 from pipeline.agents.journal import LOOP_ENDED, REPLY
 from pipeline.agents.turn import Frame, first_failure, turn_of
-from pipeline.blocking import resolved
-from pipeline.context import Context
-from pipeline.failures import Paused
-from pipeline.layer import Outcome
-from pipeline.payloads import Reply
-from pipeline.run import Path
+from pipeline.core.blocking import resolved
+from pipeline.core.context import Context
+from pipeline.core.layer import Outcome
+from pipeline.values.pauses import Path, Paused
+from pipeline.values.payloads import Reply
 
 
 async def in_order(workflow: Workflow, ctx: Context, path: Path, frame: Frame) -> Outcome[Reply]:

@@ -6,9 +6,9 @@ from inspect import Parameter, signature
 from typing import Any
 
 from pipeline import Context, ToolResult
-from pipeline.blocking import BlockingContext, is_async
 from pipeline.callbacks.adk.context import Actions, AdkContext, invoke, with_actions
-from pipeline.layer import name_of
+from pipeline.core.blocking import BlockingContext, is_async
+from pipeline.core.layer import name_of
 
 
 def adapt(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from attrs import evolve
 from returns.result import Failure
 
 from pipeline import Cancelled, Context, Crashed, HookWarning, Paused, StoreError, ToolCall
-from pipeline.layer import Handler, Layer, Outcome, Point, describe, name_of, streaming
+from pipeline.core.layer import Handler, Layer, Outcome, Point, describe, name_of, streaming
 
 logger = logging.getLogger("pipeline.callbacks")
 

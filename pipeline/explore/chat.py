@@ -17,10 +17,10 @@ from pipeline.explore.markup import (
     tint,
 )
 from pipeline.explore.rows import Row, literal, rows_of
-from pipeline.messages import Message
-from pipeline.pauses import Pending
-from pipeline.payloads import Reply
-from pipeline.state import visible
+from pipeline.values.effects import visible
+from pipeline.values.messages import Message
+from pipeline.values.pauses import Pending
+from pipeline.values.payloads import Reply
 
 Talk: TypeAlias = Message | Reply | Session
 

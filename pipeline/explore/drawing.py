@@ -4,13 +4,13 @@ from types import ModuleType
 
 from pipeline.agents.agent import BaseAgent
 from pipeline.agents.runner import Runner, Session
+from pipeline.core.hooks import Hooks
+from pipeline.core.stack import Stack
 from pipeline.explore import boxes, chat, waterfall
 from pipeline.explore.markup import picture, printable
 from pipeline.explore.trace import Trace
-from pipeline.hooks import Hooks
-from pipeline.messages import Message
-from pipeline.payloads import Reply
-from pipeline.stack import Stack
+from pipeline.values.messages import Message
+from pipeline.values.payloads import Reply
 
 
 def to_html(value: object) -> str:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pipeline.agents.agent import Agent, BaseAgent, Loop, Workflow
 from pipeline.agents.runner import Runner
+from pipeline.core.hooks import Hooks, leaves, misordered, order_problems, stacks_of
+from pipeline.core.layer import POINTS, Layer, Point, name_of
+from pipeline.core.stack import Stack
 from pipeline.explore.markup import clip
-from pipeline.hooks import Hooks, leaves, misordered, order_problems, stacks_of
-from pipeline.layer import POINTS, Layer, Point, name_of
-from pipeline.stack import Stack
 
 Wiring: TypeAlias = Stack[Any, Any] | Hooks | BaseAgent | Runner
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from attrs import evolve
 
-from pipeline.context import Context
+from pipeline.core.context import Context
+from pipeline.core.layer import Handler, Outcome, Point, name_of
+from pipeline.core.run import Run
+from pipeline.core.stack import Stack, chain
 from pipeline.explore.records import Record
 from pipeline.explore.summary import summarize
-from pipeline.failures import amended
-from pipeline.layer import Handler, Outcome, Point, name_of
-from pipeline.messages import Message
-from pipeline.payloads import Reply
-from pipeline.run import Run
-from pipeline.stack import Stack, chain
-from pipeline.state import PRIVATE, Effect
+from pipeline.values.effects import PRIVATE, Effect
+from pipeline.values.failures import amended
+from pipeline.values.messages import Message
+from pipeline.values.payloads import Reply
 
 _current: ContextVar[tuple[Run, Record] | None] = ContextVar("hookstack_trace", default=None)
 

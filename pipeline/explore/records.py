@@ -7,10 +7,11 @@ from typing import Any
 from attrs import Factory, define
 from returns.result import Failure, Success
 
+from pipeline.core.layer import Outcome, Point
 from pipeline.explore.trace import Verdict
-from pipeline.failures import Blocked, Crashed, Denied, HookError, LimitExceeded, Paused
-from pipeline.layer import Outcome, Point
-from pipeline.state import Effect
+from pipeline.values.effects import Effect
+from pipeline.values.failures import Blocked, Crashed, Denied, HookError, LimitExceeded
+from pipeline.values.pauses import Paused
 
 _FAILURES: dict[type[HookError], Verdict] = {
     Blocked: "refused",

@@ -6,9 +6,9 @@ Only what is listed here is ever shown, so provider data, media and `deps` stay 
 import json
 from typing import NamedTuple
 
-from pipeline.failures import HookError
-from pipeline.messages import Media, Message, Part, Thought, ToolCall, ToolResult
-from pipeline.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
+from pipeline.values.failures import HookError
+from pipeline.values.messages import Media, Message, Part, Thought, ToolCall, ToolResult
+from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
 
 
 class Row(NamedTuple):

@@ -11,9 +11,9 @@ from pipeline.explore.markup import clip
 from pipeline.explore.records import Record
 from pipeline.explore.rows import Row, literal, rows_of
 from pipeline.explore.trace import Change, Node, Trace, gaps
-from pipeline.frozen import map_strings
-from pipeline.payloads import Handoff, ModelRequest
-from pipeline.state import PRIVATE, Append, Effect, Set
+from pipeline.values.effects import PRIVATE, Append, Effect, Set
+from pipeline.values.frozen import map_strings
+from pipeline.values.payloads import Handoff, ModelRequest
 
 _CONTEXT = 40  # Characters kept on each side of an edit.
 

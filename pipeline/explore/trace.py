@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from attrs import asdict, field, fields, frozen
 
-from pipeline.display import Drawn
-from pipeline.layer import POINTS, Point
-from pipeline.state import Effect
+from pipeline.core.layer import POINTS, Point
+from pipeline.values.display import Drawn
+from pipeline.values.effects import Effect
 
 Verdict: TypeAlias = Literal[
     "passed", "edited", "answered", "retried", "refused", "paused", "failed", "crashed", "cancelled"

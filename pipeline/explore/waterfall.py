@@ -19,7 +19,7 @@ from pipeline.explore.markup import (
 )
 from pipeline.explore.rows import literal
 from pipeline.explore.trace import Change, Node, Trace, Verdict, gaps
-from pipeline.state import Add, Append, Effect, Set
+from pipeline.values.effects import Add, Append, Effect, Set
 
 _COLOURS: dict[Verdict, str] = {
     "passed": "grey",

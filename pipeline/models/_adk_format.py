@@ -5,10 +5,10 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from returns.result import Failure, Success
 
-from pipeline.failures import ModelError
-from pipeline.layer import Outcome
+from pipeline.core.layer import Outcome
 from pipeline.models.gemini_responses import Response, from_response, to_response, usage_of
-from pipeline.payloads import ModelResponse
+from pipeline.values.failures import ModelError
+from pipeline.values.payloads import ModelResponse
 
 _OF_CANDIDATE = ("content", "finish_reason", "grounding_metadata", "citation_metadata")
 

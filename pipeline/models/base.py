@@ -15,15 +15,15 @@ from typing import Any, Self, TypeAlias, TypeVar
 from attrs import evolve
 from returns.result import Failure, Success
 
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.failures import HookError, ModelError
-from pipeline.folds import incremental
-from pipeline.frozen import thaw
-from pipeline.layer import Outcome
-from pipeline.messages import Message
-from pipeline.payloads import ModelRequest, ModelResponse
-from pipeline.usage import NO_USAGE, Usage
+from pipeline.core.context import Context
+from pipeline.core.layer import Outcome
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import HookError, ModelError
+from pipeline.values.folds import incremental
+from pipeline.values.frozen import thaw
+from pipeline.values.messages import Message
+from pipeline.values.payloads import ModelRequest, ModelResponse
+from pipeline.values.usage import NO_USAGE, Usage
 
 T = TypeVar("T")
 Pieces: TypeAlias = AsyncGenerator[str | Usage | ModelResponse, None]

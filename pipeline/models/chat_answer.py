@@ -5,10 +5,10 @@ from typing import Any
 
 from attrs import Factory, define
 
-from pipeline.failures import Blocked, ModelError
-from pipeline.messages import Message, Part, Thought, ToolCall
 from pipeline.models.chat_format import Json, call_of
-from pipeline.usage import NO_USAGE, Usage
+from pipeline.values.failures import Blocked, ModelError
+from pipeline.values.messages import Message, Part, Thought, ToolCall
+from pipeline.values.usage import NO_USAGE, Usage
 
 _REASONING = ("reasoning_content", "reasoning")
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any, TypeAlias
 
-from pipeline.failures import LimitExceeded
-from pipeline.frozen import EMPTY, as_text
-from pipeline.messages import Media, Message, Thought, ToolCall
 from pipeline.models.base import NUDGE
-from pipeline.payloads import Tool
+from pipeline.values.failures import LimitExceeded
+from pipeline.values.frozen import EMPTY, as_text
+from pipeline.values.messages import Media, Message, Thought, ToolCall
+from pipeline.values.payloads import Tool
 
 Json: TypeAlias = dict[str, Any]
 

@@ -13,14 +13,14 @@ from google.genai import errors, types
 from pydantic import ValidationError
 from returns.result import Failure
 
-from pipeline.failures import ModelError
 from pipeline.models.base import TIMEOUT, BuiltIn, Pieces, own_settings
 from pipeline.models.gemini_errors import failure_of
 from pipeline.models.gemini_format import Config, to_config
 from pipeline.models.gemini_history import history
 from pipeline.models.gemini_responses import from_response, is_withheld, merge, text_of, usage_of
 from pipeline.models.hosted import PerLoop, checked_key, checked_url
-from pipeline.payloads import ModelRequest
+from pipeline.values.failures import ModelError
+from pipeline.values.payloads import ModelRequest
 
 
 class Gemini(BuiltIn):

@@ -6,8 +6,8 @@ from attrs import evolve
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai.errors import APIError
 
-from pipeline.failures import ModelError
 from pipeline.models.hosted import refused, retry_after, seconds, unreadable
+from pipeline.values.failures import ModelError
 
 
 def failure_of(error: Exception, key: str | None = None) -> ModelError:

@@ -12,12 +12,12 @@ from google.genai import types
 from pydantic import TypeAdapter
 from returns.result import Failure
 
-from pipeline.failures import ToolError
-from pipeline.frozen import EMPTY, thaw
-from pipeline.layer import Outcome
-from pipeline.messages import ToolCall
+from pipeline.core.layer import Outcome
 from pipeline.models.gemini_parts import dump, from_contents
-from pipeline.payloads import ModelRequest, Tool
+from pipeline.values.failures import ToolError
+from pipeline.values.frozen import EMPTY, thaw
+from pipeline.values.messages import ToolCall
+from pipeline.values.payloads import ModelRequest, Tool
 
 Config = types.GenerateContentConfig
 

@@ -12,10 +12,10 @@ from attrs import evolve
 from google.genai import types
 from pydantic.alias_generators import to_camel
 
-from pipeline.frozen import FrozenDict
-from pipeline.messages import Message, Thought
 from pipeline.models.base import NUDGE, each_once
 from pipeline.models.gemini_parts import KEY, dump, to_content
+from pipeline.values.frozen import FrozenDict
+from pipeline.values.messages import Message, Thought
 
 # Gemini wants a signature on a step's first call, and takes this on one that it did not make.
 _UNSIGNED = b"skip_thought_signature_validator"

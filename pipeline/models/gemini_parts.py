@@ -10,8 +10,17 @@ from typing import Any, TypeVar
 from google.genai import types
 from pydantic import BaseModel
 
-from pipeline.frozen import EMPTY, thaw
-from pipeline.messages import Media, Message, Opaque, Part, Text, Thought, ToolCall, ToolResult
+from pipeline.values.frozen import EMPTY, thaw
+from pipeline.values.messages import (
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Text,
+    Thought,
+    ToolCall,
+    ToolResult,
+)
 
 KEY = "gemini"
 Ours = TypeVar("Ours")

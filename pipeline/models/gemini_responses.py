@@ -8,13 +8,13 @@ from attrs import evolve
 from google.genai import types
 from returns.result import Failure, Success
 
-from pipeline.failures import Blocked, HookError, ModelError
-from pipeline.frozen import EMPTY, thaw
-from pipeline.layer import Outcome
-from pipeline.messages import Media, Message, ToolCall
+from pipeline.core.layer import Outcome
 from pipeline.models.gemini_parts import KEY, dump, from_content, kept, to_content
-from pipeline.payloads import ModelResponse
-from pipeline.usage import Usage
+from pipeline.values.failures import Blocked, HookError, ModelError
+from pipeline.values.frozen import EMPTY, thaw
+from pipeline.values.messages import Media, Message, ToolCall
+from pipeline.values.payloads import ModelResponse
+from pipeline.values.usage import Usage
 
 Response = types.GenerateContentResponse
 

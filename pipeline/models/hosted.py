@@ -9,7 +9,7 @@ from textwrap import shorten
 from time import time
 from typing import Generic, TypeVar
 
-from pipeline.failures import ModelError
+from pipeline.values.failures import ModelError
 
 T = TypeVar("T")
 

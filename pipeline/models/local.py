@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Self
 
 from returns.result import Failure
 
-from pipeline.context import Context
-from pipeline.failures import ModelError
-from pipeline.frozen import as_text
-from pipeline.layer import Outcome
+from pipeline.core.context import Context
+from pipeline.core.layer import Outcome
 from pipeline.models.base import TIMEOUT, BuiltIn, Pieces, each_once, require
 from pipeline.models.chat_format import declaration, framed, to_chat
 from pipeline.models.local_markup import message_in, settled, text_in
-from pipeline.payloads import ModelRequest, ModelResponse
-from pipeline.usage import NO_USAGE, Usage
+from pipeline.values.failures import ModelError
+from pipeline.values.frozen import as_text
+from pipeline.values.payloads import ModelRequest, ModelResponse
+from pipeline.values.usage import NO_USAGE, Usage
 
 if TYPE_CHECKING:
     from pipeline.models.local_engine import Engine

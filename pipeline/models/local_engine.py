@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from pipeline.failures import ModelError
-from pipeline.frozen import map_strings
 from pipeline.models.base import own_settings
 from pipeline.models.chat_format import Json, well_formed
-from pipeline.usage import Usage
+from pipeline.values.failures import ModelError
+from pipeline.values.frozen import map_strings
+from pipeline.values.usage import Usage
 
 MAX_NEW_TOKENS = 1024
 _SETTINGS = GenerationConfig().to_dict().keys()

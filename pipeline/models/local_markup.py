@@ -3,9 +3,9 @@
 import json
 import re
 
-from pipeline.failures import ModelError
-from pipeline.messages import Message, Part, Thought, ToolCall
 from pipeline.models.chat_format import call_of
+from pipeline.values.failures import ModelError
+from pipeline.values.messages import Message, Part, Thought, ToolCall
 
 _STRING = r'"(?:\\.|[^"\\])*+(?:"|\\?\Z)'  # A closing tag inside one closes nothing.
 _MARKUP = re.compile(

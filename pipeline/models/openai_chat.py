@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 
 from attrs import evolve
 
-from pipeline.failures import Blocked, HookError, ModelError
 from pipeline.models.base import TIMEOUT, BuiltIn, Pieces, each_once, own_settings, require
 from pipeline.models.chat_answer import Answer
 from pipeline.models.chat_format import Json, declaration, framed, to_chat, well_formed
@@ -21,7 +20,8 @@ from pipeline.models.hosted import (
     retry_after,
     unreadable,
 )
-from pipeline.payloads import ModelRequest
+from pipeline.values.failures import Blocked, HookError, ModelError
+from pipeline.values.payloads import ModelRequest
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pipeline.services import SessionKey
 from pipeline.stores.base import Store as Store
 from pipeline.stores.memory import MemoryStore
 from pipeline.stores.swapping import ArtifactStore, MemorySearch, StateStore, Swapped
+from pipeline.values.storage import SessionKey
 
 if TYPE_CHECKING:
     from pipeline.stores.sql.store import SQLStore

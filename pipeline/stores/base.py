@@ -8,11 +8,11 @@ found at the start of a run belongs to a turn that paused, or whose worker died.
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from pipeline.frozen import EMPTY
-from pipeline.messages import Message, ToolResult
-from pipeline.pauses import Pending
-from pipeline.run import Path, Verdict
-from pipeline.services import Services, SessionKey
+from pipeline.runtime.services import Services
+from pipeline.values.frozen import EMPTY
+from pipeline.values.messages import Message, ToolResult
+from pipeline.values.pauses import Decided, Path, Pending
+from pipeline.values.storage import SessionKey
 
 # Who sees a step: later turns, only the later agents of this turn, or only a resume.
 Audience: TypeAlias = Literal["history", "turn", "replay"]
@@ -40,7 +40,8 @@ class Pause(NamedTuple):
     invocation_id: str
     agent: str
     waiting: Mapping[Path, Pending]
-    verdicts: Mapping[Path, Verdict]
+    verdicts: Mapping[Path, Decided]  # Only format 1 has any: they are now in `saved`.
+    saved: Mapping[str, Any] = EMPTY  # What the runtime needs, as JSON.
 
 
 class Stored(NamedTuple):

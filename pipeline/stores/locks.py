@@ -5,8 +5,8 @@ import threading
 from collections import deque
 from concurrent.futures import Future
 
-from pipeline.failures import Conflict
-from pipeline.services import SessionKey
+from pipeline.values.failures import Conflict
+from pipeline.values.storage import SessionKey
 
 SESSION_WAIT = 60.0  # Seconds.
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from attrs import evolve
 
-from pipeline.frozen import EMPTY, FrozenDict
-from pipeline.messages import Message
-from pipeline.pauses import Pending
-from pipeline.services import Artifact, Memory, SessionKey
-from pipeline.state import Effect, scope_of, updated
 from pipeline.stores.base import Lease, Pause, Step, Stored
 from pipeline.stores.locks import SESSION_WAIT, SessionLocks
 from pipeline.stores.search import rank
+from pipeline.values.effects import Effect, scope_of, updated
+from pipeline.values.frozen import EMPTY, FrozenDict
+from pipeline.values.messages import Message
+from pipeline.values.pauses import Pending
+from pipeline.values.storage import Artifact, Memory, SessionKey
 
 
 class _Owner:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from heapq import nlargest
 from math import log
 
-from pipeline.messages import Message
-from pipeline.services import Memory
+from pipeline.values.messages import Message
+from pipeline.values.storage import Memory
 
 MAX_QUERY = 256  # Different words.
 _UNSPACED = "\u3041-\u30fa\u3400-\u9fff"  # Kana and Han, where each character counts as a word.

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from pipeline import services
-from pipeline.frozen import freeze_mapping
-from pipeline.services import SessionKey
-from pipeline.state import Effect
+from pipeline.runtime import services
 from pipeline.stores.base import Lease, Store, Stored
+from pipeline.values.effects import Effect
+from pipeline.values.frozen import freeze_mapping
+from pipeline.values.storage import SessionKey
 
 
 class _Deleting(Protocol):

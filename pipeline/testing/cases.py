@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from attrs import evolve, frozen
 
 from pipeline.agents.agent import Agent
-from pipeline.failures import (
+from pipeline.core.layer import Point
+from pipeline.testing.scripted import Scripted
+from pipeline.values.failures import (
     Blocked,
     Crashed,
     Denied,
@@ -15,10 +17,8 @@ from pipeline.failures import (
     ModelError,
     ToolError,
 )
-from pipeline.layer import Point
-from pipeline.messages import Media, Message, Opaque, Text, Thought, ToolCall, ToolResult
-from pipeline.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
-from pipeline.testing.scripted import Scripted
+from pipeline.values.messages import Media, Message, Opaque, Text, Thought, ToolCall, ToolResult
+from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

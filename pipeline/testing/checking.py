@@ -9,16 +9,16 @@ from random import Random
 from types import CodeType, FunctionType
 from typing import Any
 
-from pipeline.blocking import run_blocking
-from pipeline.failures import Crashed, HookWarning
-from pipeline.frozen import EMPTY
-from pipeline.hooks import Hooks, leaves, stacks_of
-from pipeline.layer import POINTS, Middleware, Point
-from pipeline.payloads import RESULT_TYPES
-from pipeline.stack import Stack
+from pipeline.core.blocking import run_blocking
+from pipeline.core.hooks import Hooks, leaves, stacks_of
+from pipeline.core.layer import POINTS, Middleware, Point
+from pipeline.core.stack import Stack
 from pipeline.testing.cases import POINT_OF, SEARCH, Case, cases, point_of
 from pipeline.testing.explaining import BrokenLaw, explained, names
 from pipeline.testing.laws import LAWS, Fault, Subject
+from pipeline.values.failures import Crashed, HookWarning
+from pipeline.values.frozen import EMPTY
+from pipeline.values.payloads import RESULT_TYPES
 
 PATIENCE = 10  # Seconds, for one law in one case.
 

@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 from attrs import Factory, frozen
 from returns.result import Failure, Success
 
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.failures import Crashed, HookError, ModelError, Paused
-from pipeline.frozen import EMPTY
-from pipeline.hooks import leaves
-from pipeline.layer import Handler, Outcome
-from pipeline.messages import Message, ToolCall
-from pipeline.payloads import ModelResponse, Reply
-from pipeline.run import new_id
-from pipeline.stack import Stack
-from pipeline.state import scope_of
+from pipeline.core.context import Context
+from pipeline.core.hooks import leaves
+from pipeline.core.layer import Handler, Outcome
+from pipeline.core.stack import Stack
 from pipeline.stores.memory import MemoryStore
 from pipeline.testing.cases import INNER, SEARCH, Case, emptied, marked
 from pipeline.testing.probing import Probe, context, probing
+from pipeline.values.effects import scope_of
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import Crashed, HookError, ModelError
+from pipeline.values.frozen import EMPTY
+from pipeline.values.ids import new_id
+from pipeline.values.messages import Message, ToolCall
+from pipeline.values.pauses import Paused
+from pipeline.values.payloads import ModelResponse, Reply
 
 
 class Fault(Exception):

@@ -6,24 +6,24 @@ from typing import Any, Generic
 from attrs import frozen
 from returns.result import Result, Success
 
-from pipeline.agents import tools
-from pipeline.blocking import resolved, run_blocking
-from pipeline.channel import Channel
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.frozen import EMPTY, FrozenDict
-from pipeline.hooks import Hooks
-from pipeline.layer import Middleware, Outcome, P, R
-from pipeline.messages import ToolCall, ToolResult
-from pipeline.pauses import Decision
-from pipeline.payloads import RESULT_TYPES, Handoff, ModelResponse, Reply, Tool
-from pipeline.run import Run, Verdict
-from pipeline.services import SessionKey
-from pipeline.stack import Stack
-from pipeline.state import Effect, Set
+from pipeline.core.blocking import resolved, run_blocking
+from pipeline.core.channel import Channel
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Middleware, Outcome, P, R
+from pipeline.core.run import Run
+from pipeline.core.stack import Stack
+from pipeline.runtime import tools
 from pipeline.stores.memory import MemoryCredentials, MemoryStore
 from pipeline.testing.cases import point_of
 from pipeline.testing.scripted import failed, play
+from pipeline.values.effects import Effect, Set
+from pipeline.values.events import TextChunk
+from pipeline.values.frozen import EMPTY, FrozenDict
+from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.pauses import Decided, Decision
+from pipeline.values.payloads import RESULT_TYPES, Handoff, ModelResponse, Reply, Tool
+from pipeline.values.storage import SessionKey
 
 
 def context(
@@ -50,7 +50,7 @@ def context(
         _at_once(run.credentials.put(app, user_id, name, secret))
     _at_once(run.apply([Set(key, value) for key, value in state.items()]))
     if decision is not None:
-        run.verdicts, run.resumed = {(): Verdict(decision, None)}, frozenset({()})
+        run.verdicts, run.resumed = {(): Decided(decision, None)}, frozenset({()})
     return Context(run, run.state, agent_name, tool=tool)
 
 
@@ -119,7 +119,7 @@ async def probing(
     await run.apply([Set(key, value) for key, value in state.items()])
     call = payload if isinstance(payload, ToolCall) else None
     if ctx.decision is not None:
-        run.verdicts = {(): Verdict(ctx.decision, call)}
+        run.verdicts = {(): Decided(ctx.decision, call)}
     channel = Channel(collect) if stream and call is None else None
     ctx = Context(run, run.state, ctx.agent_name, (), channel, ctx.tool, call.id if call else None)
     run.on_effects = effects.extend

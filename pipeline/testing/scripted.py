@@ -5,14 +5,14 @@ from typing import Any, TypeAlias
 
 from returns.result import Failure, Result, Success
 
-from pipeline.blocking import resolved
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.failures import HookError, ModelError
-from pipeline.layer import Outcome
-from pipeline.messages import Message, Part
-from pipeline.payloads import ModelRequest, ModelResponse
-from pipeline.usage import NO_USAGE, Usage
+from pipeline.core.blocking import resolved
+from pipeline.core.context import Context
+from pipeline.core.layer import Outcome
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import HookError, ModelError
+from pipeline.values.messages import Message, Part
+from pipeline.values.payloads import ModelRequest, ModelResponse
+from pipeline.values.usage import NO_USAGE, Usage
 
 Answer: TypeAlias = (
     Part | Message | ModelResponse | Exception | Outcome[ModelResponse] | Sequence[Part | Exception]

@@ -9,7 +9,7 @@ import pytest
 
 import middlewares as m
 from pipeline import Agent, Hooks, Runner, Stack, ToolCall
-from pipeline.layer import POINTS
+from pipeline.core.layer import POINTS
 from pipeline.testing import Scripted
 from tests.helpers import ADDRESS, drain
 

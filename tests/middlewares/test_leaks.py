@@ -21,7 +21,7 @@ from pipeline import (
     ToolCall,
     ToolError,
 )
-from pipeline.layer import POINTS
+from pipeline.core.layer import POINTS
 from pipeline.testing import Scripted
 from tests.helpers import ADDRESS
 from tests.middlewares.pii_samples import KEY

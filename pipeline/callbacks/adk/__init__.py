@@ -31,13 +31,13 @@ from pipeline.callbacks.calling import (
     styled,
     with_arguments,
 )
-from pipeline.context import Context
-from pipeline.failures import Crashed, ModelError, ToolError
-from pipeline.frozen import EMPTY, freeze, thaw
-from pipeline.hooks import Hooks
-from pipeline.layer import Handler, Layer, Outcome, Point
-from pipeline.messages import ToolCall, ToolResult
-from pipeline.payloads import AgentCall, ModelRequest, ModelResponse, Reply, Tool
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Handler, Layer, Outcome, Point
+from pipeline.values.failures import Crashed, ModelError, ToolError
+from pipeline.values.frozen import EMPTY, freeze, thaw
+from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.payloads import AgentCall, ModelRequest, ModelResponse, Reply, Tool
 
 Callbacks: TypeAlias = Callback | Sequence[Callback] | None
 

@@ -14,11 +14,12 @@ from typing import Any, NoReturn
 
 from attrs import define, evolve
 
-from pipeline import Context, Media, Paused, ToolResult, bridge
+from pipeline import Context, Media, Paused, ToolResult
 from pipeline.agents.turn import Frame, Turn
-from pipeline.blocking import on_thread
 from pipeline.callbacks.adk.state import State, desk_of
-from pipeline.frozen import EMPTY
+from pipeline.core import bridge
+from pipeline.core.blocking import on_thread
+from pipeline.values.frozen import EMPTY
 
 
 def adk_values() -> Any:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pipeline.context import Context
-from pipeline.frozen import EMPTY, freeze, thaw
-from pipeline.run import Run
-from pipeline.state import PRIVATE, Append, Delete, Effect, Set
+from pipeline.core.context import Context
+from pipeline.core.run import Run
+from pipeline.values.effects import PRIVATE, Append, Delete, Effect, Set
+from pipeline.values.frozen import EMPTY, freeze, thaw
 
 _ABSENT: Any = object()
 _MAX_APPENDS = 100  # Each one copies the list, so more than this are written as one Set.

@@ -9,15 +9,15 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from returns.result import Success
 
-from pipeline.folds import incremental
-from pipeline.layer import Outcome
-from pipeline.messages import Message, Part, ToolResult
+from pipeline.core.layer import Outcome
 from pipeline.models._adk_format import from_llm_response, to_llm_response
 from pipeline.models.gemini_format import from_request, to_config
 from pipeline.models.gemini_parts import KEY, from_content, to_content
-from pipeline.payloads import ModelRequest, ModelResponse
-from pipeline.services import Memory
-from pipeline.usage import NO_USAGE
+from pipeline.values.folds import incremental
+from pipeline.values.messages import Message, Part, ToolResult
+from pipeline.values.payloads import ModelRequest, ModelResponse
+from pipeline.values.storage import Memory
+from pipeline.values.usage import NO_USAGE
 
 __all__ = ["LlmResponse", "to_llm_response"]
 

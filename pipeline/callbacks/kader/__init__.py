@@ -6,7 +6,6 @@ from typing import NamedTuple
 from attrs import frozen
 from returns.result import Failure, Success
 
-from pipeline.blocking import resolved
 from pipeline.callbacks.calling import (
     CANCELLED,
     Callback,
@@ -20,13 +19,14 @@ from pipeline.callbacks.calling import (
 )
 from pipeline.callbacks.kader import values
 from pipeline.callbacks.kader.bases import ONLY_WATCH, BaseCallback, CallbackContext, CallbackEvent
-from pipeline.context import Context
-from pipeline.failures import Denied, ToolError
-from pipeline.frozen import thaw
-from pipeline.hooks import Hooks
-from pipeline.layer import Handler, Outcome, Point
-from pipeline.messages import ToolCall, ToolResult
-from pipeline.payloads import AgentCall, ModelRequest, ModelResponse, Reply
+from pipeline.core.blocking import resolved
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Handler, Outcome, Point
+from pipeline.values.failures import Denied, ToolError
+from pipeline.values.frozen import thaw
+from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.payloads import AgentCall, ModelRequest, ModelResponse, Reply
 
 _EVENTS: dict[Point, tuple[CallbackEvent, CallbackEvent]] = {
     "agent": (CallbackEvent.AGENT_START, CallbackEvent.AGENT_END),

@@ -13,7 +13,7 @@ from attrs import evolve
 from returns.result import Failure, Success
 
 from pipeline import Message, ModelRequest, ModelResponse, Outcome, ToolCall, ToolResult
-from pipeline.frozen import as_text, thaw
+from pipeline.values.frozen import as_text, thaw
 
 
 @dataclass

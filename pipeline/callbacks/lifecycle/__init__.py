@@ -14,7 +14,6 @@ from returns.result import Success
 
 from pipeline.agents.journal import transcript
 from pipeline.agents.turn import Turn
-from pipeline.blocking import resolved
 from pipeline.callbacks.calling import (
     CANCELLED,
     Body,
@@ -25,12 +24,14 @@ from pipeline.callbacks.calling import (
     shown,
 )
 from pipeline.callbacks.lifecycle.bases import AgentHooks, RunHooks
-from pipeline.context import Context
-from pipeline.failures import Blocked, Denied, Paused
-from pipeline.hooks import Hooks
-from pipeline.layer import Handler, Outcome, Point, describe, streaming
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
+from pipeline.core.blocking import resolved
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Handler, Outcome, Point, describe, streaming
+from pipeline.values.failures import Blocked, Denied
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Paused
+from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
 
 End: TypeAlias = Callable[[Outcome[Any]], Awaitable[None]]
 

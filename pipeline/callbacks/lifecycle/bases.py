@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline import Blocked, Denied, Message
-from pipeline.services import SessionKey
+from pipeline.values.storage import SessionKey
 
 
 class RunHooks:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from pydantic import PrivateAttr
 
-from pipeline.failures import HookWarning
-from pipeline.hooks import NO_HOOKS, Hooks
+from pipeline.core.hooks import NO_HOOKS, Hooks
 from pipeline.hosts.shared import check, needing
+from pipeline.values.failures import HookWarning
 
 with needing("adk"):
     from google.adk import agents

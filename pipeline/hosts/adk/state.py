@@ -12,8 +12,8 @@ from google.genai import types
 
 from pipeline import Hooks, LimitExceeded, freeze, thaw
 from pipeline.hosts.shared import Beside, HostCall, Invocation, NoServices
-from pipeline.services import Artifact, SessionKey
-from pipeline.state import Effect, Scope, updated
+from pipeline.values.effects import Effect, Scope, updated
+from pipeline.values.storage import Artifact, SessionKey
 
 
 class Unconfirmed(Exception):

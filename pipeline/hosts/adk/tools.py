@@ -10,9 +10,9 @@ from google.adk.tools.set_model_response_tool import SetModelResponseTool
 from returns.result import Success
 
 from pipeline import Context, HookError, Hooks, Outcome, ToolCall, ToolError, ToolResult, resolved
-from pipeline.frozen import EMPTY, freeze, thaw
 from pipeline.hosts.adk.state import Unconfirmed, call_in, delegating, invocation_of
 from pipeline.hosts.shared import declared, no_tool, restored
+from pipeline.values.frozen import EMPTY, freeze, thaw
 
 # A handoff and a structured answer are no tool calls on our runner, and tool rules would deny them.
 TRANSFER = "transfer_to_agent"

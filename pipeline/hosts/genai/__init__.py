@@ -8,11 +8,11 @@ from google import genai
 from google.genai import chats, models, types
 
 from pipeline.agents.opening import session_key
-from pipeline.frozen import EMPTY, freeze_mapping
-from pipeline.hooks import Hooks
+from pipeline.core.hooks import Hooks
 from pipeline.hosts.genai.conversation import Caller, Conversation
 from pipeline.hosts.shared import check
 from pipeline.stores import Store, _open
+from pipeline.values.frozen import EMPTY, freeze_mapping
 
 __all__ = ["wrap"]
 

@@ -11,16 +11,16 @@ from typing import Any
 from attrs import define, field, frozen
 from google.genai import models, types
 
-from pipeline.blocking import resolved, run_blocking
-from pipeline.frozen import EMPTY
-from pipeline.hooks import Hooks
+from pipeline.core.blocking import resolved, run_blocking
+from pipeline.core.hooks import Hooks
 from pipeline.hosts.genai.model import Config, Models, Response, chunk_response, respond
 from pipeline.hosts.genai.tools import answer, functions_in, told
 from pipeline.hosts.shared import INTERRUPTED, Emit, HostCall, Invocation, blocking, relayed
 from pipeline.hosts.shared.gemini import GeminiRequest
-from pipeline.run import new_id
-from pipeline.services import SessionKey
 from pipeline.stores import Store
+from pipeline.values.frozen import EMPTY
+from pipeline.values.ids import new_id
+from pipeline.values.storage import SessionKey
 
 MAX_CALLS = 10  # The SDK's own default for `maximum_remote_calls`.
 

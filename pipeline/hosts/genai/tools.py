@@ -7,10 +7,10 @@ from typing import Any
 from google.genai import types
 
 from pipeline import Context, Tool, ToolCall, ToolResult, ToolStarted
-from pipeline.agents.tools import runner_of, tool
-from pipeline.frozen import EMPTY, thaw
+from pipeline.core.layer import Handler, Outcome, name_of
 from pipeline.hosts.shared import Emit, HostCall, no_tool
-from pipeline.layer import Handler, Outcome, name_of
+from pipeline.runtime.tools import runner_of, tool
+from pipeline.values.frozen import EMPTY, thaw
 
 Functions = Mapping[str, tuple[Tool, Handler[ToolCall, ToolResult]]]
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pipeline import Context, Hooks
-from pipeline.blocking import on_thread, run_blocking
+from pipeline.core.blocking import on_thread, run_blocking
 from pipeline.hosts.shared import check, needing
 
 with needing("langchain"):

@@ -8,8 +8,8 @@ from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolM
 
 from pipeline.hosts.langchain.messages import KEY, from_message, from_result, to_message, to_result
 from pipeline.hosts.shared import Originals, answered, without_refusals
-from pipeline.messages import Message
-from pipeline.run import new_id
+from pipeline.values.ids import new_id
+from pipeline.values.messages import Message
 
 _BLOCKED = "hookstack_blocked"
 

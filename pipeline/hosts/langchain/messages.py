@@ -14,10 +14,19 @@ from langchain_core.messages import (
 )
 from pydantic_core import to_jsonable_python
 
-from pipeline.frozen import EMPTY, as_text, thaw
-from pipeline.messages import Media, Message, Opaque, Part, Text, Thought, ToolCall, ToolResult
-from pipeline.run import new_id
-from pipeline.usage import NO_USAGE, Usage
+from pipeline.values.frozen import EMPTY, as_text, thaw
+from pipeline.values.ids import new_id
+from pipeline.values.messages import (
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Text,
+    Thought,
+    ToolCall,
+    ToolResult,
+)
+from pipeline.values.usage import NO_USAGE, Usage
 
 KEY = "langchain"
 

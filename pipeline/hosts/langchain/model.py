@@ -20,7 +20,7 @@ from pipeline.hosts.langchain.streams import Audience, Tap, telling
 from pipeline.hosts.langchain.structured import Format
 from pipeline.hosts.langchain.tools import described
 from pipeline.hosts.shared import HostCall, restored
-from pipeline.run import new_id
+from pipeline.values.ids import new_id
 
 Request = lc.ModelRequest[Any]
 Response = lc.ModelResponse[Any]

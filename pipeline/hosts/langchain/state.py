@@ -12,7 +12,7 @@ from pydantic import SecretStr
 
 from pipeline import Hooks, Set
 from pipeline.hosts.shared import Beside, Documents, HostCall, Invocation, packed, unpacked
-from pipeline.services import SessionKey
+from pipeline.values.storage import SessionKey
 
 CHANNEL = "hookstack"
 

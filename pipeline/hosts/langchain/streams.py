@@ -18,7 +18,7 @@ from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime
 
 from pipeline import TextChunk, ToolCall, thaw
-from pipeline.run import new_id
+from pipeline.values.ids import new_id
 
 
 class Audience:

@@ -13,11 +13,11 @@ from langgraph.types import Command
 from returns.result import Success
 
 from pipeline import Context, Outcome, Tool, ToolCall, ToolResult
-from pipeline.frozen import EMPTY, thaw
 from pipeline.hosts.langchain.messages import as_json, from_result, to_result
 from pipeline.hosts.langchain.state import update_of
 from pipeline.hosts.langchain.streams import retold
 from pipeline.hosts.shared import Beside, HostCall, declared
+from pipeline.values.frozen import EMPTY, thaw
 
 _described = Beside[Tool]()
 

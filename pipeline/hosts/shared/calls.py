@@ -9,21 +9,23 @@ from google.genai.errors import APIError
 from returns.result import Failure, Success
 from typing_extensions import TypeVar
 
-from pipeline.channel import Channel, Send
-from pipeline.context import Context
-from pipeline.events import TextChunk
-from pipeline.failures import Blocked, Crashed, Denied, HookError, ModelError, Paused, ToolError
-from pipeline.hooks import Hooks
+from pipeline.core.channel import Channel, Send
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Outcome, P, R
+from pipeline.core.stack import Stack
 from pipeline.hosts.shared.state import NOTE, HostRun, Invocation
-from pipeline.layer import Outcome, P, R
-from pipeline.messages import ToolCall, ToolResult
 from pipeline.models.gemini_errors import failure_of
 from pipeline.models.hosted import refused, retry_after
-from pipeline.payloads import ModelRequest, ModelResponse, Tool
-from pipeline.run import new_id
-from pipeline.services import Services, SessionKey
-from pipeline.stack import Stack
-from pipeline.state import Scope, Set
+from pipeline.runtime.services import Services
+from pipeline.values.effects import Scope, Set
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import Blocked, Crashed, Denied, HookError, ModelError, ToolError
+from pipeline.values.ids import new_id
+from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.pauses import Paused
+from pipeline.values.payloads import ModelRequest, ModelResponse, Tool
+from pipeline.values.storage import SessionKey
 
 Native = TypeVar("Native", default=Any)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pipeline.hooks import Hooks, stacks_of
+from pipeline.core.hooks import Hooks, stacks_of
 
 
 def check(hooks: Hooks, host: str, reason: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from attrs import evolve
 
 from pipeline.agents import journal
-from pipeline.messages import Message, ToolCall, ToolResult
+from pipeline.values.messages import Message, ToolCall, ToolResult
 
 INTERRUPTED = ToolResult(journal.INTERRUPTED, is_error=True)
 

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from attrs import astuple
 
-from pipeline.failures import StoreError
-from pipeline.frozen import EMPTY, freeze, thaw
-from pipeline.services import SessionKey
-from pipeline.state import Add, Append, Delete, Effect, Set, scope_of, updated
+from pipeline.values.effects import Add, Append, Delete, Effect, Set, scope_of, updated
+from pipeline.values.failures import StoreError
+from pipeline.values.frozen import EMPTY, freeze, thaw
+from pipeline.values.storage import SessionKey
 
 VERSION = 1
 _EFFECTS = {kind.__name__: kind for kind in (Set, Add, Append, Delete)}

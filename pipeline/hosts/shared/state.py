@@ -5,12 +5,14 @@ from typing import Any
 
 from attrs import asdict, fields_dict
 
-from pipeline.frozen import EMPTY, FrozenDict
+from pipeline.core.run import Run
 from pipeline.hosts.shared.keeping import NoServices
-from pipeline.run import Run, new_id
-from pipeline.services import Services, SessionKey
-from pipeline.state import Add, Delete, Effect, Scope, Set, scope_of, updated
-from pipeline.usage import Usage
+from pipeline.runtime.services import Services
+from pipeline.values.effects import Add, Delete, Effect, Scope, Set, scope_of, updated
+from pipeline.values.frozen import EMPTY, FrozenDict
+from pipeline.values.ids import new_id
+from pipeline.values.storage import SessionKey
+from pipeline.values.usage import Usage
 
 # What we know of an invocation is state too, so it travels wherever a host's state does.
 NOTE = "temp:hookstack:"

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextlib import aclosing
 from typing import Any, TypeAlias, TypeVar
 
-from pipeline.agents.stream import events
-from pipeline.blocking import resolved, run_blocking
-from pipeline.events import Done, TextChunk, ToolStarted
+from pipeline.core.blocking import resolved, run_blocking
+from pipeline.runtime.streams import events
+from pipeline.values.events import Done, TextChunk, ToolStarted
 
 T = TypeVar("T")
 

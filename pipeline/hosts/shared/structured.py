@@ -7,7 +7,7 @@ from contextlib import suppress
 from attrs import evolve
 
 from pipeline import Message, ModelRequest, Part, Text, Thought, ToolCall
-from pipeline.frozen import EMPTY, as_text
+from pipeline.values.frozen import EMPTY, as_text
 
 _ANSWER = "answer_of"
 

@@ -13,9 +13,9 @@ from sqlalchemy import URL, Connection, CursorResult, create_engine, inspect, te
 from sqlalchemy.exc import SQLAlchemyError
 
 from pipeline import codec
-from pipeline.failures import StoreError
-from pipeline.services import SessionKey
 from pipeline.stores.sql.records import digest
+from pipeline.values.failures import StoreError
+from pipeline.values.storage import SessionKey
 
 T = TypeVar("T")
 PATIENCE = 30  # Seconds that work waits for its thread, and then for another worker's transaction.

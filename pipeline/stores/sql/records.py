@@ -10,12 +10,11 @@ from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
 from pipeline import codec
-from pipeline.failures import StoreError
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.pauses import Approve, Edit, Pending, Reject
-from pipeline.run import Verdict
-from pipeline.services import SessionKey
 from pipeline.stores.base import Pause, Step, Transfer
+from pipeline.values.failures import StoreError
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Approve, Decided, Edit, Pending, Reject
+from pipeline.values.storage import SessionKey
 
 T = TypeVar("T")
 
@@ -51,9 +50,9 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "label": (Label, "name mime_type metadata is_text"),
     "step": (Step, "path value audience"),
     "transfer": (Transfer, "target messages"),
-    "pause": (Pause, "message invocation_id agent waiting verdicts"),
-    "pending": (Pending, "id call reason credential agent_name user_id session_id"),
-    "verdict": (Verdict, "decision call"),
+    "pause": (Pause, "message invocation_id agent waiting verdicts saved"),
+    "pending": (Pending, "id call reason credential agent_name user_id session_id expires_at"),
+    "verdict": (Decided, "decision call"),
     "approve": (Approve, "by"),
     "reject": (Reject, "reason by"),
     "edit": (Edit, "args by"),
@@ -108,7 +107,7 @@ def _read(data: Any) -> Any:
             return dict(_read(data["value"]))
         case {"type": name} if name in _RECORDS:
             kind, fields = _RECORDS[name]
-            return kind(**{key: _read(data[key]) for key in fields.split()})
+            return kind(**{key: _read(data[key]) for key in fields.split() if key in data})
         case dict():
             return codec._decode(data)
         case list():

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from pipeline.frozen import FrozenDict
-from pipeline.messages import Message
-from pipeline.services import Artifact, Memory, SessionKey
-from pipeline.state import Effect, scope_of, updated
 from pipeline.stores.search import query_words, words
 from pipeline.stores.sql.database import SQL, Database, T
 from pipeline.stores.sql.records import Entry, Label, digest, pack, unpack
+from pipeline.values.effects import Effect, scope_of, updated
+from pipeline.values.frozen import FrozenDict
+from pipeline.values.messages import Message
+from pipeline.values.storage import Artifact, Memory, SessionKey
 
 MAX_INTEGER = 2**31 - 1
 PASSAGE = 10_000  # Words. PostgreSQL indexes only so many in one row.

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from pipeline import codec
-from pipeline.failures import Conflict
-from pipeline.messages import Message
-from pipeline.services import SessionKey
 from pipeline.stores.base import Pause, Step, Stored
 from pipeline.stores.sql.database import SQL, Database, lock_number
 from pipeline.stores.sql.records import Status, digest, pack, unpack
 from pipeline.stores.sql.services import create_session, passages_of, state_from
+from pipeline.values.failures import Conflict
+from pipeline.values.messages import Message
+from pipeline.values.storage import SessionKey
 
 CACHE_SIZE = 64 * 2**20  # Bytes of JSON, and OVERHEAD for each message.
 OVERHEAD = 512

@@ -11,8 +11,6 @@ from weakref import WeakSet, finalize
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
-from pipeline.pauses import Pending
-from pipeline.services import SessionKey
 from pipeline.stores.base import Lease, Stored
 from pipeline.stores.locks import SESSION_WAIT, SessionLocks, conflict
 from pipeline.stores.sql.database import SQL, Database
@@ -21,6 +19,8 @@ from pipeline.stores.sql.records import Status
 from pipeline.stores.sql.services import SQLServices
 from pipeline.stores.sql.sessions import Histories, SQLLease, read
 from pipeline.stores.sql.sqlite import SQLite
+from pipeline.values.pauses import Pending
+from pipeline.values.storage import SessionKey
 
 POLL = 0.05  # Seconds, at most, between tries at a session that another worker has.
 

@@ -29,7 +29,7 @@ from pipeline import (
     guard,
     observe,
 )
-from pipeline.blocking import MAX_TOOL_THREADS
+from pipeline.core.blocking import MAX_TOOL_THREADS
 from pipeline.testing import Scripted
 from tests.helpers import history, passing, results_in, runner_for
 

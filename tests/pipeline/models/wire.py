@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from pipeline import TextChunk, models
-from pipeline.channel import Channel
+from pipeline.core.channel import Channel
 from pipeline.testing import context
 from tests.helpers import REQUEST
 from tests.loopback import Loopback

@@ -7,9 +7,9 @@ from pathlib import Path
 import sqlalchemy
 
 from pipeline import Approve, Edit, Message, Pending, Reject, ToolCall
-from pipeline.run import Verdict
-from pipeline.services import SessionKey
 from pipeline.stores.base import Pause, Step, Transfer
+from pipeline.values.pauses import Decided
+from pipeline.values.storage import SessionKey
 from tests.pipeline.samples import AWKWARD, CONVERSATION, SIGNED
 
 # Written by release 0.1.0. Never regenerate it: every later release must open it as it is.
@@ -33,9 +33,9 @@ PAUSE = Pause(
         (): Pending("p2", None, "Log in.", "bank"),
     },
     {
-        (1,): Verdict(Approve(by="x"), CALL),
-        (2,): Verdict(Reject("No.", by="y"), None),
-        (3,): Verdict(Edit({"type": ["json"]}, by="z"), CALL),
+        (1,): Decided(Approve(by="x"), CALL),
+        (2,): Decided(Reject("No.", by="y"), None),
+        (3,): Decided(Edit({"type": ["json"]}, by="z"), CALL),
     },
 )
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from pipeline import Add, Agent, Append, Conflict, Delete, Message, Runner, Set
-from pipeline.services import Artifact, SessionKey
 from pipeline.stores.base import Stored
 from pipeline.testing import Scripted
+from pipeline.values.storage import Artifact, SessionKey
 from tests.pipeline.samples import AWKWARD, CONVERSATION
 from tests.pipeline.stores.samples import JOURNAL, KEY, PAUSE, held, pause_in, say
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from pipeline import Artifact, Memory, Message, Set
-from pipeline.services import SessionKey
+from pipeline.values.storage import SessionKey
 from tests.pipeline.samples import AWKWARD, CONVERSATION
 from tests.pipeline.stores.samples import KEY, held, say
 

@@ -3,9 +3,9 @@
 import pytest
 
 from pipeline import Add, Agent, Hooks, Runner, StoreError
-from pipeline.frozen import thaw
 from pipeline.stores import MemoryStore, SessionKey, with_services
 from pipeline.testing import Scripted
+from pipeline.values.frozen import thaw
 from tests.pipeline.stores.samples import say
 
 KEY = SessionKey("default", "default", "default")

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.channel import Channel, Send
-from pipeline.events import TextChunk
-from pipeline.failures import LimitExceeded, Paused
-from pipeline.frozen import EMPTY, MAX_SIZE
-from pipeline.messages import ToolCall
-from pipeline.pauses import Decision
-from pipeline.payloads import Tool
-from pipeline.run import Path, Run
-from pipeline.services import Artifact, Memory
-from pipeline.state import Effect
-from pipeline.usage import Usage
+from pipeline.core.channel import Channel, Send
+from pipeline.core.run import Run
+from pipeline.values.effects import Effect
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import LimitExceeded
+from pipeline.values.frozen import EMPTY, MAX_SIZE
+from pipeline.values.messages import ToolCall
+from pipeline.values.pauses import Decision, Path, Paused
+from pipeline.values.payloads import Tool
+from pipeline.values.storage import Artifact, Memory
+from pipeline.values.usage import Usage
 
 _new_chunk = TextChunk.__new__  # Quicker than a call of the class.
 

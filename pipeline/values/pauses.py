@@ -5,8 +5,12 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
-from pipeline.frozen import freeze_mapping
-from pipeline.messages import ToolCall
+from pipeline.values.failures import HookError
+from pipeline.values.frozen import freeze_mapping
+from pipeline.values.messages import ToolCall
+
+# A place in the tree of calls that a turn makes. It is the same when the turn is resumed.
+Path: TypeAlias = tuple[int | str, ...]
 
 
 @frozen
@@ -20,11 +24,24 @@ class Pending:
     agent_name: str = ""
     user_id: str = ""
     session_id: str = ""
+    expires_at: float | None = None  # Seconds since the epoch.
 
     @property
     def kind(self) -> Literal["approval", "credential"]:
         """Whether this waits for a verdict, or for the secret that `credential` names."""
         return "approval" if self.credential is None else "credential"
+
+
+@frozen(auto_exc=False)
+class Paused(HookError):
+    """The run waits for a person. `call` is what they are shown: by default, the model's call.
+
+    `credential` names a secret that is being asked for. The runner fills in `pending`.
+    """
+
+    call: ToolCall | None = field(default=None, kw_only=True, repr=False)
+    credential: str | None = field(default=None, kw_only=True)
+    pending: tuple[Pending, ...] = field(default=(), kw_only=True, repr=False)
 
 
 @frozen
@@ -63,3 +80,12 @@ class Provide:
 
 
 Decision: TypeAlias = Approve | Reject | Edit
+
+
+@frozen
+class Decided:
+    """A person's decision, with the call and the reason that they were shown."""
+
+    decision: Decision
+    call: ToolCall | None
+    reason: str | None = None

@@ -11,7 +11,7 @@ from functools import cache
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar
 
-from pipeline.context import Context
+from pipeline.core.context import Context
 
 T = TypeVar("T")
 MAX_TOOL_THREADS = 64
@@ -52,7 +52,7 @@ class BlockingContext:
 
     def with_send(self, send: Callable[..., Any]) -> "BlockingContext":
         """As `Context.with_send`, for a `send` that is a plain function too."""
-        from pipeline.bridge import on_greenlet
+        from pipeline.core.bridge import on_greenlet
 
         wrapped = self._ctx.with_send(lambda chunk: on_greenlet(send, chunk))
         return BlockingContext(wrapped, self._wait)

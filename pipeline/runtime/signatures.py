@@ -19,9 +19,9 @@ from pydantic import (
 )
 from pydantic.json_schema import GenerateJsonSchema
 
-from pipeline.failures import Crashed, ModelError, ToolError
-from pipeline.frozen import freeze_mapping, thaw
-from pipeline.layer import name_of
+from pipeline.core.layer import name_of
+from pipeline.values.failures import Crashed, ModelError, ToolError
+from pipeline.values.frozen import freeze_mapping, thaw
 
 
 class Signature(NamedTuple):

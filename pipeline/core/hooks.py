@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 from attrs import frozen
 
-from pipeline.display import Drawn
-from pipeline.failures import HookWarning
-from pipeline.layer import POINTS, Layer, Middleware, P, Point, R
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
-from pipeline.stack import Stack
+from pipeline.core.layer import POINTS, Layer, Middleware, P, Point, R
+from pipeline.core.stack import Stack
+from pipeline.values.display import Drawn
+from pipeline.values.failures import HookWarning
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
 
 Layers: TypeAlias = Iterable[Middleware[P, R]]
 

@@ -8,11 +8,11 @@ from typing import Any, Literal, Protocol
 
 from attrs import evolve, field, frozen
 
-from pipeline.display import Drawn
-from pipeline.frozen import EMPTY, freeze, freeze_mapping
-from pipeline.messages import Message, ToolCall, ToolResult
-from pipeline.pauses import Pending
-from pipeline.usage import NO_USAGE, Usage
+from pipeline.values.display import Drawn
+from pipeline.values.frozen import EMPTY, freeze, freeze_mapping
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.pauses import Pending
+from pipeline.values.usage import NO_USAGE, Usage
 
 
 class Named(Protocol):
@@ -80,6 +80,7 @@ class ModelResponse:
     usage: Usage = NO_USAGE
     finish_reason: str = "stop"
     cached: bool = field(default=False, kw_only=True)
+    model: str = field(default="", kw_only=True, eq=False)
 
     @property
     def text(self) -> str:

@@ -13,13 +13,13 @@ from typing import Any
 from attrs import frozen
 from returns.result import Failure, Success
 
-from pipeline.blocking import is_async, on_thread
-from pipeline.context import Context
-from pipeline.failures import HookError, LimitExceeded, ToolError, amended
-from pipeline.frozen import EMPTY, thaw
-from pipeline.layer import Handler, Outcome, check_arity, name_of
-from pipeline.messages import ToolCall, ToolResult
-from pipeline.payloads import Tool
+from pipeline.core.blocking import is_async, on_thread
+from pipeline.core.context import Context
+from pipeline.core.layer import Handler, Outcome, check_arity, name_of
+from pipeline.values.failures import HookError, LimitExceeded, ToolError, amended
+from pipeline.values.frozen import EMPTY, thaw
+from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.payloads import Tool
 
 logger = logging.getLogger("pipeline.tools")
 
@@ -56,7 +56,7 @@ def tool(
 
     A parameter named `ctx` gets the context. A sync function runs on a thread.
     """
-    from pipeline.agents.schemas import read_signature
+    from pipeline.runtime.signatures import read_signature
 
     if not callable(fn):
         raise TypeError(f"A tool is a function, a Tool or an agent, not a {type(fn).__name__}.")

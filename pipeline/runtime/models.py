@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from returns.result import Failure, Success
 
-from pipeline.blocking import is_async, on_thread
-from pipeline.context import Context
-from pipeline.failures import ModelError
-from pipeline.layer import Handler, Outcome, name_of
-from pipeline.payloads import ModelRequest, ModelResponse
-from pipeline.run import Run
-from pipeline.stack import Stack
-from pipeline.usage import NO_USAGE
+from pipeline.core.blocking import is_async, on_thread
+from pipeline.core.context import Context
+from pipeline.core.layer import Handler, Outcome, name_of
+from pipeline.core.run import Run
+from pipeline.core.stack import Stack
+from pipeline.values.failures import ModelError
+from pipeline.values.payloads import ModelRequest, ModelResponse
+from pipeline.values.usage import NO_USAGE
 
 Model: TypeAlias = Handler[ModelRequest, ModelResponse]
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from pipeline.events import TextChunk
+from pipeline.values.events import TextChunk
 
 # What it returns is awaited, unless that is `None`.
 Send: TypeAlias = Callable[[TextChunk], Awaitable[None] | None]

@@ -9,10 +9,10 @@ from attrs import evolve, field, frozen
 from returns.result import Result
 from typing_extensions import TypeVar
 
-from pipeline.blocking import BlockingContext, is_async
-from pipeline.context import Context
-from pipeline.failures import HookError
-from pipeline.frozen import EMPTY, FrozenDict
+from pipeline.core.blocking import BlockingContext, is_async
+from pipeline.core.context import Context
+from pipeline.values.failures import HookError
+from pipeline.values.frozen import EMPTY, FrozenDict
 
 P = TypeVar("P", default=Any)  # A lambda says nothing of its payload.
 R = TypeVar("R", default=Any)
@@ -48,7 +48,7 @@ class Layer(Generic[P, R]):
 
     def __attrs_post_init__(self) -> None:
         if not is_async(call := self.source):
-            from pipeline.bridge import bridged  # Greenlet is loaded only if it is needed.
+            from pipeline.core.bridge import bridged  # Greenlet is loaded only if it is needed.
 
             call = bridged(call)
         object.__setattr__(self, "_call", call)

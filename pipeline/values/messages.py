@@ -11,8 +11,8 @@ from attrs import evolve, field, frozen
 from attrs.exceptions import FrozenInstanceError
 from attrs.validators import instance_of
 
-from pipeline.display import Drawn
-from pipeline.frozen import EMPTY, as_text, freeze, freeze_mapping, map_strings
+from pipeline.values.display import Drawn
+from pipeline.values.frozen import EMPTY, as_text, freeze, freeze_mapping, map_strings
 
 
 class Text(str):

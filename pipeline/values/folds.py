@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from pipeline.messages import Message
+from pipeline.values.messages import Message
 
 T = TypeVar("T")
 

@@ -10,14 +10,25 @@ from typing import Any, Generic, cast
 from attrs import frozen
 from returns.result import Failure, Success
 
-from pipeline.blocking import is_async, resolved
-from pipeline.channel import Channel
-from pipeline.context import Context
-from pipeline.display import Drawn
-from pipeline.events import TextChunk
-from pipeline.failures import Crashed, HookError, Paused, StoreError
-from pipeline.layer import Handler, Layer, Middleware, Outcome, P, R, as_layer, check_arity, name_of
-from pipeline.payloads import RESULT_TYPES, ModelResponse, Reply
+from pipeline.core.blocking import is_async, resolved
+from pipeline.core.channel import Channel
+from pipeline.core.context import Context
+from pipeline.core.layer import (
+    Handler,
+    Layer,
+    Middleware,
+    Outcome,
+    P,
+    R,
+    as_layer,
+    check_arity,
+    name_of,
+)
+from pipeline.values.display import Drawn
+from pipeline.values.events import TextChunk
+from pipeline.values.failures import Crashed, HookError, StoreError
+from pipeline.values.pauses import Paused
+from pipeline.values.payloads import RESULT_TYPES, ModelResponse, Reply
 
 _EXPECTED: dict[type, type] = defaultdict(lambda: object, RESULT_TYPES)
 logger = logging.getLogger("pipeline.streaming")

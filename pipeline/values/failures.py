@@ -3,15 +3,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from attrs import asdict, field, frozen
 
-from pipeline.usage import NO_USAGE, Usage
-
-if TYPE_CHECKING:
-    from pipeline.messages import ToolCall
-    from pipeline.pauses import Pending
+from pipeline.values.usage import NO_USAGE, Usage
 
 
 @frozen(auto_exc=False)
@@ -62,18 +58,6 @@ class Blocked(HookError):
 
 class Denied(HookError):
     """A tool call or handoff is refused. The model is told `message`, and the run goes on."""
-
-
-@frozen(auto_exc=False)
-class Paused(HookError):
-    """The run waits for a person. `call` is what they are shown: by default, the model's call.
-
-    `credential` names a secret that is being asked for. The runner fills in `pending`.
-    """
-
-    call: ToolCall | None = field(default=None, kw_only=True, repr=False)
-    credential: str | None = field(default=None, kw_only=True)
-    pending: tuple[Pending, ...] = field(default=(), kw_only=True, repr=False)
 
 
 @frozen(auto_exc=False)

@@ -6,7 +6,7 @@ from itertools import repeat
 from math import isfinite
 from typing import Any, NoReturn, Self
 
-from pipeline.failures import LimitExceeded
+from pipeline.values.failures import LimitExceeded
 
 MAX_DEPTH = 64
 MAX_SIZE = 32 * 2**20  # Characters. Each item of a list or dict counts as ITEM_SIZE of them.

@@ -1,36 +1,16 @@
 """The mutable heart of one run, which all of its contexts share and no layer sees."""
 
 import asyncio
-import os
 from collections.abc import Callable, Mapping, Sequence
-from random import Random
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-from pipeline.frozen import EMPTY, FrozenDict
-from pipeline.messages import ToolCall
-from pipeline.pauses import Decision
-from pipeline.services import CredentialStore, Services, SessionKey
-from pipeline.state import Effect, scope_of, updated
-from pipeline.usage import NO_USAGE, Usage
-
-# A place in the tree of calls that a turn makes. It is the same when the turn is resumed.
-Path: TypeAlias = tuple[int, ...]
-
-_random = Random()  # Our own, so that an application's `random.seed` cannot repeat an id.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_random.seed)
-
-
-def new_id() -> str:
-    """An id that is unique, and no secret."""
-    return _random.randbytes(12).hex()
-
-
-class Verdict(NamedTuple):
-    """A person's decision, with the call that it is about."""
-
-    decision: Decision
-    call: ToolCall | None
+from pipeline.runtime.services import CredentialStore, Services
+from pipeline.values.effects import Effect, scope_of, updated
+from pipeline.values.frozen import EMPTY, FrozenDict
+from pipeline.values.ids import new_id
+from pipeline.values.pauses import Decided, Path
+from pipeline.values.storage import SessionKey
+from pipeline.values.usage import NO_USAGE, Usage
 
 
 class Run:
@@ -38,7 +18,7 @@ class Run:
 
     agents: Mapping[str, Any] = EMPTY
     credentials: CredentialStore | None = None
-    verdicts: Mapping[Path, Verdict] = {}
+    verdicts: Mapping[Path, Decided] = {}
     resumed: frozenset[Path] = frozenset()
     on_effects: Callable[[Sequence[Effect]], None] | None = None
     usage = NO_USAGE

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 from attrs import field, frozen
 from attrs.validators import instance_of
 
-from pipeline.frozen import FrozenDict, FrozenList, freeze
+from pipeline.values.frozen import FrozenDict, FrozenList, freeze
 
 PRIVATE = "private:"
 

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from pipeline.agents.turn import Emit
-from pipeline.events import Done, Event, TextChunk, ToolStarted
-from pipeline.layer import Outcome
-from pipeline.payloads import Reply
+from pipeline.core.layer import Outcome
+from pipeline.values.events import Done, Event, TextChunk, ToolStarted
+from pipeline.values.payloads import Reply
 
 MAX_AHEAD = 256  # Chunks that a run may send before its reader has taken them.
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, final
 from attrs import frozen
 from returns.result import Result
 
-from pipeline.failures import HookError
-from pipeline.payloads import Reply
+from pipeline.values.failures import HookError
+from pipeline.values.payloads import Reply
 
 
 class _Unsealed:

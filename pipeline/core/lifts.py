@@ -7,11 +7,9 @@ from typing import Any, TypeAlias
 from returns.result import Failure, Success
 from typing_extensions import TypeVar
 
-from pipeline.blocking import is_async, resolved
-from pipeline.context import Context
-from pipeline.failures import Cancelled, Crashed, HookError
-from pipeline.frozen import FrozenDict
-from pipeline.layer import (
+from pipeline.core.blocking import is_async, resolved
+from pipeline.core.context import Context
+from pipeline.core.layer import (
     POINTS,
     Handler,
     Layer,
@@ -22,7 +20,9 @@ from pipeline.layer import (
     check_arity,
     name_of,
 )
-from pipeline.stack import Stack
+from pipeline.core.stack import Stack
+from pipeline.values.failures import Cancelled, Crashed, HookError
+from pipeline.values.frozen import FrozenDict
 
 logger = logging.getLogger("pipeline")
 
@@ -42,7 +42,7 @@ def _awaitable(fn: Small[P, T]) -> Callable[[Context, P], Awaitable[T]]:
     """`fn`, to be awaited. A plain `def` gets a `ctx` that blocks, as a plain layer does."""
     if is_async(fn):
         return fn  # type: ignore[return-value]
-    from pipeline.bridge import blocking, on_greenlet
+    from pipeline.core.bridge import blocking, on_greenlet
 
     return lambda ctx, value: on_greenlet(fn, blocking(ctx), value)
 

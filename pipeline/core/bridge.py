@@ -7,8 +7,8 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
-from pipeline.blocking import BlockingContext, resolved
-from pipeline.context import Context
+from pipeline.core.blocking import BlockingContext, resolved
+from pipeline.core.context import Context
 
 STALL = 0.001  # Seconds. A layer that takes longer has kept the loop from its timers.
 
