@@ -9,7 +9,7 @@ from attrs import evolve
 from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
 
 from pipeline import Message, ModelError
-from pipeline.hosts.shared.structured import spelled_out
+from pipeline.hosts.translation import spelled_out
 
 
 class Format:

@@ -2,11 +2,17 @@
 
 from pipeline.hosts.shared.calls import HostCall, declared, no_tool
 from pipeline.hosts.shared.checks import check, needing
-from pipeline.hosts.shared.history import INTERRUPTED, answered, without_refusals
-from pipeline.hosts.shared.keeping import Documents, NoServices, packed, unpacked
-from pipeline.hosts.shared.originals import Beside, Originals, restored
 from pipeline.hosts.shared.state import Invocation
-from pipeline.hosts.shared.streams import Emit, blocking, relayed
+from pipeline.hosts.storage import Documents, NoServices, packed, unpacked
+from pipeline.hosts.streams import Emit, blocking, relayed
+from pipeline.hosts.translation import (
+    INTERRUPTED,
+    Beside,
+    Originals,
+    answered,
+    restored,
+    without_refusals,
+)
 
 __all__ = [
     "INTERRUPTED",

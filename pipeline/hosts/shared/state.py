@@ -6,7 +6,7 @@ from typing import Any
 from attrs import asdict, fields_dict
 
 from pipeline.core.run import Run
-from pipeline.hosts.shared.keeping import NoServices
+from pipeline.hosts.storage import NoServices
 from pipeline.runtime.services import Services
 from pipeline.values.effects import Add, Delete, Effect, Scope, Set, scope_of, updated
 from pipeline.values.frozen import EMPTY, FrozenDict
