@@ -21,7 +21,7 @@ from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Outcome
 from pipeline.runtime.services import CredentialStore
 from pipeline.runtime.streams import events
-from pipeline.stores import Store, _open
+from pipeline.stores import Store, open_store
 from pipeline.stores.memory import MemoryCredentials
 from pipeline.values.display import Drawn
 from pipeline.values.effects import Set, visible
@@ -86,7 +86,7 @@ class Runner(Drawn):
         self._plan = build(*resolve(agent, self._hooks), Limits(max_model_calls, max_handoffs))
         self._traced: list[Plan] = []  # Composed on first use, so tracing costs nothing when off.
         self._app = opening.session_key(app, DEFAULT, DEFAULT).app
-        self._store = _open(store)
+        self._store = open_store(store)
         self._credentials = credentials or MemoryCredentials()
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ __all__ = [
     "SQLStore",
     "SessionKey",
     "StateStore",
+    "open_store",
     "with_services",
 ]
 
@@ -37,10 +38,11 @@ def with_services(
     memory: MemorySearch | None = None,
 ) -> Store:
     """A store, or the one at a URL, with your own services in place of its own."""
-    return Swapped(_open(store), state, artifacts, memory)
+    return Swapped(open_store(store), state, artifacts, memory)
 
 
-def _open(store: Store | str | None) -> Store:
+def open_store(store: Store | str | None = None) -> Store:
+    """The store at a URL, or a new one in memory for `None`. A store is given back as it is."""
     if isinstance(store, str) and store.strip() not in ("sqlite://", "sqlite:///:memory:"):
         from pipeline.stores.sql.store import SQLStore
 

@@ -5,7 +5,7 @@ Ending a turn moves its messages from the journal to the list in one write. So a
 found at the start of a run belongs to a turn that paused, or whose worker died.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pipeline.runtime.services import Services
@@ -44,6 +44,13 @@ class Pause(NamedTuple):
     saved: Mapping[str, Any] = EMPTY  # What the runtime needs, as JSON.
 
 
+class RefusedTurn(NamedTuple):
+    """A turn that was kept out of the history, when that had `position` messages."""
+
+    position: int
+    messages: tuple[Message, ...]
+
+
 class Stored(NamedTuple):
     """A session. `state` has all three lasting scopes, and `agent` takes the next turn."""
 
@@ -52,6 +59,7 @@ class Stored(NamedTuple):
     agent: str = ""
     journal: tuple[Step, ...] = ()
     pause: Pause | None = None
+    refused: tuple[RefusedTurn, ...] = ()  # Only `all_sessions` reads them, so no run sees one.
 
 
 class Lease(Protocol):
@@ -66,6 +74,9 @@ class Lease(Protocol):
 
     async def commit(self, messages: tuple[Message, ...], agent: str) -> None:
         """Append to the settled messages, set the agent, and clear the journal and the pause."""
+
+    async def keep_refused(self, messages: tuple[Message, ...]) -> None:
+        """Keep a refused turn apart, at the position that the settled messages have reached."""
 
     async def release(self) -> None:
         """Let the next run in. It never raises `StoreError`."""
@@ -85,6 +96,20 @@ class Store(Services, Protocol):
 
     async def pending(self, app: str) -> list[Pending]:
         """What waits for a person in any session of the app, the oldest pause first."""
+
+    async def find_pending(self, app: str, id: str) -> SessionKey | None:
+        """The session in which the `Pending` with this id waits."""
+
+    def all_sessions(
+        self, app: str, since: float | None = None
+    ) -> AsyncIterator[tuple[SessionKey, Stored]]:
+        """Each session last used at or after `since`, in Unix seconds, in no particular order."""
+
+    async def export_user(self, app: str, user_id: str) -> dict[str, Any]:
+        """All that is kept about a user, as JSON data."""
+
+    async def prune(self, app: str, before: float) -> list[SessionKey]:
+        """Delete the sessions last used before that time, but for any that a run has now."""
 
     async def delete_session(self, key: SessionKey) -> None:
         """Wait for the session, then remove its messages, state, artifacts and memory."""

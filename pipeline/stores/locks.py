@@ -29,6 +29,13 @@ class SessionLocks:
         self._guard = threading.Lock()
         self._queues: dict[SessionKey, deque[Future[None]] | None] = {}
 
+    def try_acquire(self, key: SessionKey) -> bool:
+        """Take the session, if nobody has it."""
+        with self._guard:
+            free = key not in self._queues
+            self._queues.setdefault(key, None)
+            return free
+
     async def acquire(self, key: SessionKey) -> None:
         """Wait for the session, or raise `Conflict`."""
         with self._guard:

@@ -1,15 +1,18 @@
 """The default store, which lasts as long as its process."""
 
+import asyncio
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 from attrs import evolve
 
-from pipeline.stores.base import Lease, Pause, Step, Stored
+from pipeline.stores import export
+from pipeline.stores.base import Lease, Pause, RefusedTurn, Step, Stored
 from pipeline.stores.locks import SESSION_WAIT, SessionLocks
 from pipeline.stores.search import rank
+from pipeline.values.clock import now
 from pipeline.values.effects import Effect, scope_of, updated
 from pipeline.values.frozen import EMPTY, FrozenDict
 from pipeline.values.messages import Message
@@ -23,6 +26,9 @@ class _Owner:
     state: Mapping[str, Any] = EMPTY
     artifacts: Mapping[str, tuple[Artifact, ...]] = EMPTY
 
+    def files(self) -> list[Artifact]:
+        return [artifact for versions in self.artifacts.values() for artifact in versions]
+
 
 class _Session(_Owner):
     messages: tuple[Message, ...] = ()
@@ -30,6 +36,8 @@ class _Session(_Owner):
     journal: tuple[Step, ...] = ()
     pause: Pause | None = None
     paused_at = 0.0
+    used_at = 0.0
+    refused: tuple[RefusedTurn, ...] = ()
 
 
 class _User(_Owner):
@@ -56,7 +64,9 @@ class MemoryStore:
     def _create(self, key: SessionKey) -> tuple[_User, _Session]:
         user = self._users.get(key[:2]) or self._users.setdefault(key[:2], _User())
         id = key.session_id
-        return user, user.sessions.get(id) or user.sessions.setdefault(id, _Session())
+        session = user.sessions.get(id) or user.sessions.setdefault(id, _Session())
+        session.used_at = now()
+        return user, session
 
     def _read(self, key: SessionKey) -> Stored:
         user, session = self._find(key)
@@ -122,8 +132,57 @@ class MemoryStore:
             paused.sort(key=lambda session: session.paused_at)
             return [item for it in paused if it.pause for item in it.pause.waiting.values()]
 
+    def _of_app(self, app: str) -> list[tuple[SessionKey, _Session]]:
+        with self._guard:
+            return [
+                (SessionKey(app, user_id, id), session)
+                for (its_app, user_id), user in self._users.items()
+                if its_app == app
+                for id, session in user.sessions.items()
+            ]
+
+    async def find_pending(self, app: str, id: str) -> SessionKey | None:
+        for key, session in self._of_app(app):
+            pause = session.pause
+            if pause and any(pending.id == id for pending in pause.waiting.values()):
+                return key
+        return None
+
+    async def all_sessions(
+        self, app: str, since: float | None = None
+    ) -> AsyncIterator[tuple[SessionKey, Stored]]:
+        for key, session in self._of_app(app):
+            if self._find(key)[1] is session and (since is None or session.used_at >= since):
+                yield key, (await self.load(key))._replace(refused=session.refused)
+
+    async def export_user(self, app: str, user_id: str) -> dict[str, Any]:
+        with self._guard:
+            user = self._users.get((app, user_id), _NO_USER)
+            sessions = [
+                export.session(
+                    id,
+                    own.used_at,
+                    Stored(own.messages, own.state, own.agent, own.journal, own.pause, own.refused),
+                    own.files(),
+                )
+                for id, own in sorted(user.sessions.items())
+            ]
+            return {**export.belongings(user.state, user.files()), "sessions": sessions}
+
+    async def prune(self, app: str, before: float) -> list[SessionKey]:
+        pruned = []
+        for key, session in self._of_app(app):
+            if session.used_at < before and self._locks.try_acquire(key):
+                self._delete_and_release(key)
+                pruned.append(key)
+                await asyncio.sleep(0)
+        return pruned
+
     async def delete_session(self, key: SessionKey) -> None:
         await self._locks.acquire(key)
+        self._delete_and_release(key)
+
+    def _delete_and_release(self, key: SessionKey) -> None:
         with self._guard:
             user = self._find(key)[0]
             user.sessions.pop(key.session_id, None)
@@ -167,6 +226,11 @@ class _Lease:
         with self._store._guard:
             session.messages += messages
             session.agent, session.journal, session.pause = agent, (), None
+            session.used_at = now()
+
+    async def keep_refused(self, messages: tuple[Message, ...]) -> None:
+        session = self._session or self._first_write()
+        session.refused += (RefusedTurn(len(session.messages), messages),)
 
     async def release(self) -> None:
         self._store._locks.release(self._key)

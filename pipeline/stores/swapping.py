@@ -1,6 +1,6 @@
 """A store whose state, artifacts or memory search are somebody else's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from pipeline.runtime import services
@@ -46,6 +46,7 @@ class Swapped:
         self._store, self._state = store, state
         self._all = [it for it in (store, state, artifacts, memory) if it is not None]
         self.sessions, self.pending, self.aclose = store.sessions, store.pending, store.aclose
+        self.find_pending, self.export_user = store.find_pending, store.export_user
         files = store if artifacts is None else artifacts
         self.save_artifact, self.load_artifact = files.save_artifact, files.load_artifact
         self.list_artifacts = files.list_artifacts
@@ -70,6 +71,19 @@ class Swapped:
             await lease.release()
             raise
 
+    async def all_sessions(
+        self, app: str, since: float | None = None
+    ) -> AsyncIterator[tuple[SessionKey, Stored]]:
+        async for key, stored in self._store.all_sessions(app, since):
+            yield key, await self._restated(key, stored)
+
+    async def prune(self, app: str, before: float) -> list[SessionKey]:
+        pruned = await self._store.prune(app, before)
+        for key in pruned:
+            for service in self._all[1:]:
+                await service.delete_session(key)
+        return pruned
+
     async def delete_session(self, key: SessionKey) -> None:
         for it in self._all:  # The store goes first, as it waits for the session's run.
             await it.delete_session(key)
@@ -82,7 +96,7 @@ class Swapped:
 class _Lease:
     def __init__(self, lease: Lease, stored: Stored) -> None:
         self.write, self.commit, self.release = lease.write, lease.commit, lease.release
-        self.stored = stored
+        self.stored, self.keep_refused = stored, lease.keep_refused
 
 
 def _check(option: str, service: object, kind: type) -> None:

@@ -11,7 +11,7 @@ from pipeline.agents.opening import session_key
 from pipeline.core.hooks import Hooks
 from pipeline.hosts.genai.conversation import Caller, Conversation
 from pipeline.hosts.shared import check
-from pipeline.stores import Store, _open
+from pipeline.stores import Store, open_store
 from pipeline.values.frozen import EMPTY, freeze_mapping
 
 __all__ = ["wrap"]
@@ -46,7 +46,7 @@ def wrap(
         raise TypeError("This client is wrapped already. Wrap the plain one, in `outer + inner`.")
     if not isinstance(client, genai.Client):
         raise TypeError(f"Expected a genai.Client, not a {type(client).__name__}.")
-    caller = Caller(client, hooks, app, None if store is None else _open(store))
+    caller = Caller(client, hooks, app, None if store is None else open_store(store))
     return _Client(client, caller).with_user(user_id, state=state, deps=deps)
 
 

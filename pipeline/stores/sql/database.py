@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cache
-from time import monotonic, time
+from time import monotonic
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, CursorResult, create_engine, inspect, text
@@ -14,6 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from pipeline import codec
 from pipeline.stores.sql.records import digest
+from pipeline.values.clock import now
 from pipeline.values.failures import StoreError
 from pipeline.values.storage import SessionKey
 
@@ -39,6 +41,9 @@ TABLES = f"""
     CREATE TABLE hookstack_artifacts (
         owner TEXT, name TEXT, version INTEGER, label BYTEA, data BYTEA,
         PRIMARY KEY (owner, name, version))"""
+REFUSED = """
+    CREATE TABLE IF NOT EXISTS hookstack_refused (
+        session TEXT, position INTEGER, body BYTEA, PRIMARY KEY (session, position))"""
 
 _parsed = cache(text)
 
@@ -95,6 +100,9 @@ class Database(ABC):
                     for statement in f"{TABLES};{self.passages}".split(";"):
                         sql(statement)
         sql.check_format()
+        if not inspect(sql.connection).has_table("hookstack_refused"):
+            with sql.transaction(digest()):
+                sql(REFUSED)
 
     async def run(self, key: SessionKey, work: Callable[["SQL"], T]) -> T:
         """Do work on a connection. What goes wrong with the database is raised as `StoreError`."""
@@ -140,7 +148,7 @@ class Database(ABC):
 
         lane = self._lanes[hash(key) % self.threads]
         try:
-            lane.submit(settle)
+            lane.submit(copy_context().run, settle)
         except RuntimeError:  # The interpreter is exiting, and its executors take no more work.
             lane.shutdown()
             settle()
@@ -158,7 +166,7 @@ class SQL:
             "app": self.app,
             "person": self.person,
             "session": self.session,
-            "now": time(),
+            "now": now(),
         }
 
     def __call__(self, statement: str, **values: Any) -> CursorResult[Any]:

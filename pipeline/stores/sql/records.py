@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
 from pipeline import codec
-from pipeline.stores.base import Pause, Step, Transfer
+from pipeline.stores.base import Pause, RefusedTurn, Step, Transfer
 from pipeline.values.failures import StoreError
 from pipeline.values.messages import Message, ToolCall, ToolResult
 from pipeline.values.pauses import Approve, Decided, Edit, Pending, Reject
@@ -49,6 +49,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "entry": (Entry, "key value"),
     "label": (Label, "name mime_type metadata is_text"),
     "step": (Step, "path value audience"),
+    "refused": (RefusedTurn, "position messages"),
     "transfer": (Transfer, "target messages"),
     "pause": (Pause, "message invocation_id agent waiting verdicts saved"),
     "pending": (Pending, "id call reason credential agent_name user_id session_id expires_at"),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from pipeline import codec
-from pipeline.stores.base import Pause, Step, Stored
+from pipeline.stores.base import Pause, RefusedTurn, Step, Stored
 from pipeline.stores.sql.database import SQL, Database, lock_number
 from pipeline.stores.sql.records import Status, digest, pack, unpack
 from pipeline.stores.sql.services import create_session, passages_of, state_from
@@ -47,6 +47,9 @@ _APPEND = """
 _INDEX = """
     INSERT INTO hookstack_passages (person, session, position, terms)
     VALUES (:person, :session, :position, :terms)"""
+_REFUSE = """
+    INSERT INTO hookstack_refused (session, position, body)
+    SELECT :session, count(*), :body FROM hookstack_refused WHERE session = :session"""
 _CLEAR = "DELETE FROM hookstack_journal WHERE session = :session"
 
 
@@ -161,6 +164,14 @@ class SQLLease:
             self._agent, self._steps = agent, 0
             self._history = self._history.plus(messages, bodies, revision)
             self._histories.put(self._key, self._history)
+
+        await self._database.run(self._key, work)
+
+    async def keep_refused(self, messages: tuple[Message, ...]) -> None:
+        def work(sql: SQL) -> None:
+            with sql.transaction():
+                create_session(sql)
+                sql(_REFUSE, body=pack(RefusedTurn(len(self._history.messages), messages)))
 
         await self._database.run(self._key, work)
 
