@@ -118,4 +118,5 @@ def _since(earlier: Usage, now: Usage) -> Usage:
         now.input_tokens - earlier.input_tokens,
         now.output_tokens - earlier.output_tokens,
         now.cached_tokens - earlier.cached_tokens,
+        now.cache_write_tokens - earlier.cache_write_tokens,
     )

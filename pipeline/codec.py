@@ -112,6 +112,14 @@ def _decode(data: Any) -> Any:
     )
 
 
+def _encode_each(parts: tuple[Part, ...]) -> list[Any]:
+    return [encode(part) for part in parts]
+
+
+def _decode_each(data: list[Any]) -> list[Any]:
+    return [_decode(part) for part in data]
+
+
 def _refrozen(data: Any) -> Any:
     """`freeze` without its limits, which a value built of frozen pieces may have outgrown."""
     if isinstance(data, dict):
@@ -137,11 +145,7 @@ _TYPES: dict[str, tuple[type, dict[str, _Field]]] = {
         Message,
         {
             "role": _Field("role"),
-            "parts": _Field(
-                "parts",
-                write=lambda parts: [encode(part) for part in parts],
-                read=lambda parts: [_decode(part) for part in parts],
-            ),
+            "parts": _Field("parts", write=_encode_each, read=_decode_each),
             "provider": _PROVIDER,
         },
     ),
@@ -182,6 +186,7 @@ _TYPES: dict[str, tuple[type, dict[str, _Field]]] = {
             "is_error": _Field("is_error", False),
             "final": _Field("final", False),
             "ends_loop": _Field("ends_loop", False),
+            "media": _Field("media", (), write=_encode_each, read=_decode_each),
             "provider": _PROVIDER,
         },
     ),
@@ -201,6 +206,7 @@ _TYPES: dict[str, tuple[type, dict[str, _Field]]] = {
             "input_tokens": _Field("input_tokens", 0),
             "output_tokens": _Field("output_tokens", 0),
             "cached_tokens": _Field("cached_tokens", 0),
+            "cache_write_tokens": _Field("cache_write_tokens", 0),
         },
     ),
 }

@@ -1,9 +1,12 @@
 """Messages and their parts.
 
 `provider`, on a message or a part, holds JSON that only its provider understands, such as a
-signature, under that provider's name. It survives rewriting and storage.
+signature, under that provider's name. It survives storage and rewriting, except for what repeats
+words that an edit removed.
 """
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NoReturn, Self, TypeAlias
 
@@ -39,6 +42,12 @@ class Thought:
 
     text: str
     provider: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping, repr=False)
+
+    def map_text(self, fn: Callable[[str], str]) -> "Thought":
+        """The thought with `fn` applied. An edit drops the provider's data, as a signature holds
+        only for the text that was signed. Such a thought is not sent to the provider again."""
+        text = self.text and fn(self.text)
+        return self if text == self.text else Thought(text)
 
 
 @frozen
@@ -80,12 +89,20 @@ class ToolCall:
     )
 
 
+def _media(given: Media | Iterable[Media]) -> tuple[Media, ...]:
+    media = (given,) if isinstance(given, Media) else tuple(given)
+    if not all(isinstance(item, Media) for item in media):
+        raise TypeError("A result's `media` takes Media(mime_type, data) values.")
+    return media
+
+
 @frozen
 class ToolResult:
     """What a tool gave. The runner fills in `name` and `call_id` as it stores the result.
 
-    A `final` result becomes the reply, with no further model call. `ends_loop` stops the nearest
-    `Loop` once the current agent has replied.
+    `media` holds images and files that the model is shown beside `value`. A `final` result becomes
+    the reply, with no further model call. `ends_loop` stops the nearest `Loop` once the current
+    agent has replied.
     """
 
     value: Any = field(converter=freeze)
@@ -94,6 +111,7 @@ class ToolResult:
     is_error: bool = field(default=False, kw_only=True)
     final: bool = field(default=False, kw_only=True, repr=False)
     ends_loop: bool = field(default=False, kw_only=True, repr=False)
+    media: tuple[Media, ...] = field(default=(), converter=_media, kw_only=True, repr=False)
     provider: Mapping[str, Any] = field(
         default=EMPTY, converter=freeze_mapping, kw_only=True, repr=False
     )
@@ -181,9 +199,10 @@ class Message(_Remembering, Drawn):
         return tuple([part for part in self.parts if isinstance(part, ToolResult)])
 
     def map_text(self, fn: Callable[[str], str]) -> "Message":
-        """A message whose text is `fn(self.text)`, with all else kept. No text, no call.
+        """A message whose text is `fn(self.text)`. No text, no call.
 
-        Text stays in its own parts unless the edit crosses from one into another.
+        Text stays in its own parts unless the edit crosses from one into another. All else is
+        kept, except provider data that repeats a word which the edit removed.
         """
         text = self.text
         if not text or (whole := fn(text)) == text:
@@ -196,8 +215,30 @@ class Message(_Remembering, Drawn):
         return self._with_pieces([whole])
 
     def with_text(self, text: str) -> "Message":
-        """A message with this text in place of its own, and all else kept."""
+        """A message with this text in place of its own. The rest is kept as by `map_text`."""
         return self if text == self.text else self._with_pieces([text])
+
+    def without_copies(self, is_copy: Callable[[str], bool]) -> "Message":
+        """The message without the provider data that has a string for which `is_copy` is true.
+
+        Providers repeat text in citations, reasoning and the output of their own tools. Such data
+        is dropped and never edited, since it may be signed. Ids and signatures are not looked at.
+        """
+        # The calls and results of a provider's own tools are valid only together.
+        opaque = [part.provider for part in self.parts if isinstance(part, Opaque)]
+        drop_opaque = _has_copy(opaque, is_copy)
+        parts: list[Part] = []
+        for part in self.parts:
+            if isinstance(part, Text) and _has_copy(part.provider, is_copy):
+                parts.append(Text(part, _pruned(part.provider, is_copy)))
+            elif isinstance(part, Thought) and _has_copy(part.provider, is_copy):
+                parts.append(Thought(part.text))
+            elif not (drop_opaque and isinstance(part, Opaque)):
+                parts.append(part)
+        provider = _pruned(self.provider, is_copy)
+        if provider == self.provider and list(map(id, parts)) == list(map(id, self.parts)):
+            return self
+        return Message(self.role, parts, provider=provider)
 
     def _with_pieces(self, pieces: list[str]) -> "Message":
         remaining = iter(pieces)
@@ -209,4 +250,42 @@ class Message(_Remembering, Drawn):
                 parts.append(part)
             elif piece := next(remaining, ""):
                 parts.append(piece)
-        return evolve(self, parts=[*parts, *filter(None, remaining)])
+        edited = evolve(self, parts=[*parts, *filter(None, remaining)])
+        if not (self.provider or any(getattr(part, "provider", None) for part in parts)):
+            return edited
+        removed = set(Counter(_words(self.text)) - Counter(_words(edited.text)))
+        return edited.without_copies(lambda text: _repeats(text, removed)) if removed else edited
+
+
+# The fields of provider data that name or sign something, and so repeat no text.
+_LABEL = re.compile(r"signature|encrypted|(^|_)(id|type|status|role|format|field|phase|provider)$")
+_BASE64 = re.compile(r"[\w+/=-]{40,}", re.ASCII)
+_WORD = re.compile(r"[a-z0-9]+|[^\W_]")  # Other scripts go by letter, as some have no spaces.
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def _repeats(text: str, words: set[str]) -> bool:
+    shortest = 8 if _BASE64.fullmatch(text) else 1  # Encoded bytes spell short words by chance.
+    return any(len(word) >= shortest for word in words.intersection(_words(text)))
+
+
+def _has_copy(data: Any, is_copy: Callable[[str], bool], key: str = "") -> bool:
+    if isinstance(data, dict):
+        return any(_has_copy(item, is_copy, name) for name, item in data.items())
+    if isinstance(data, list):
+        return any(_has_copy(item, is_copy, key) for item in data)
+    return isinstance(data, str) and not _LABEL.search(key) and is_copy(data)
+
+
+def _pruned(data: Mapping[str, Any], is_copy: Callable[[str], bool]) -> dict[str, Any]:
+    """`data` without its copies. A list goes whole, as its items may be signed or numbered."""
+    kept = {}
+    for key, item in data.items():
+        if not _has_copy(item, is_copy, key):
+            kept[key] = item
+        elif isinstance(item, dict) and (rest := _pruned(item, is_copy)):
+            kept[key] = rest
+    return kept

@@ -5,11 +5,13 @@ from attrs import frozen
 
 @frozen
 class Usage:
-    """Real spend. Output includes thinking; `cached_tokens` are part of `input_tokens`."""
+    """Real spend. Output includes thinking. Input includes the tokens that were read from the
+    provider's cache (`cached_tokens`) and those written to it (`cache_write_tokens`)."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -21,6 +23,7 @@ class Usage:
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
         )
 
 
