@@ -13,7 +13,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
-    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if "```python" in p.read_text()
 ]
 EXTRAS = {"fastapi", "google", "langchain", "langchain_core", "opentelemetry", "transformers"}
 

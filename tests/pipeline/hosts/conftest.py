@@ -1,22 +1,20 @@
-from importlib import import_module
-
 import pytest
 
-# A new host is one more line here: its driver, and the framework that it needs.
-HOSTS = {
-    "runner": ("on_runner.OnRunner", "pipeline"),
-    "adk": ("on_adk.OnAdk", "google.adk"),
-    "langchain": ("on_langchain.OnLangChain", "langchain"),
-    "langchain-sync": ("on_langchain.OnLangChainSync", "langchain"),
-    "genai": ("on_genai.OnGenai", "google.genai"),
-    "genai-sync": ("on_genai.OnGenaiSync", "google.genai"),
-}
+from tests.pipeline.hosts import table
 
 
-@pytest.fixture(params=HOSTS)
+@pytest.fixture(params=table.DRIVERS)
 def host(request):
     """Each host's driver in turn. See `script.Host`."""
-    driver, framework = HOSTS[request.param]
-    pytest.importorskip(framework)
-    module, name = driver.split(".")
-    return getattr(import_module(f"tests.pipeline.hosts.{module}"), name)
+    pytest.importorskip(table.DRIVERS[request.param][1])
+    driver = table.driver(request.param)
+    for mark in request.node.iter_markers("needs"):
+        for row in mark.args:
+            if not table.can(driver, row):
+                pytest.skip(f"{request.param}: {table.ROWS[row][0]}: {driver.cells[row]}")
+    return driver
+
+
+@pytest.fixture(params=[None, str], ids=["whole", "streamed"])
+def how(request):
+    return {"on_chunk": request.param}

@@ -73,6 +73,14 @@ class Running:
 
 class OnAdk(Running, Host):
     column = "ADK"
+    cells = {
+        "turns": "no",
+        "pause": "no",
+        "partial": "no",
+        "trace": "no",
+        "memory": "no",
+        "raises": "no, as without hooks",
+    }
 
     def __init__(self, script, hooks, tools=()):
         super().__init__(wrap(agent_for(script, tools=list(tools)), hooks))

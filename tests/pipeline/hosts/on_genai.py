@@ -62,6 +62,16 @@ def client_for(script):
 
 class OnGenai(Host):
     column = "google-genai"
+    cells = {
+        "turns": "no",
+        "pause": "no",
+        "partial": "no",
+        "trace": "no",
+        "session": "yes, in a chat",
+        "user": "yes, with `store=`",
+        "artifacts": "yes, with `store=`",
+        "memory": "yes, with `store=`",
+    }
 
     def __init__(self, script, hooks, tools=()):
         self.client = wrap(client_for(script), hooks, store=MemoryStore())

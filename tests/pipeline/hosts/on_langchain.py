@@ -55,6 +55,18 @@ def saying(text):
 
 class OnLangChain(Host):
     column = "LangChain"
+    cells = {
+        "turns": "no",
+        "pause": "no",
+        "partial": "no",
+        "trace": "no",
+        "session": "yes, with a checkpointer",
+        "user": "yes, with a store",
+        "artifacts": "no",
+        "memory": "no",
+        "model": "no",
+        "raises": "no, as without hooks",
+    }
 
     def __init__(self, script, hooks, tools=()):
         kept = {"checkpointer": InMemorySaver(), "store": InMemoryStore()}

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 OVERLOADED = 503
 
@@ -40,6 +41,15 @@ class Script:
             yield piece
 
 
+class Waiting(NamedTuple):
+    """A call that waits for a person, as the host's users are shown it."""
+
+    id: str
+    name: str
+    args: dict
+    reason: str
+
+
 @dataclass
 class Turn:
     """What a caller saw: the reply, its chunks, and everything at all that came out, as text."""
@@ -47,17 +57,34 @@ class Turn:
     text: str = ""
     chunks: list = field(default_factory=list)
     shown: str = ""
+    pending: list[Waiting] = field(default_factory=list)
 
 
 class Host:
-    """`say` runs a turn in the user's session, and raises the failure that ends it, if any."""
+    """Drives one host through the API that its own users call.
 
-    column = ""  # In the table of docs/hosts.md.
+    To add a host, subclass this in `on_<host>.py`, name the class in `table.DRIVERS`, and run
+    `python -m tests.pipeline.hosts.table` to write its column in docs/hosts.md.
+    """
+
+    column = ""
+    # Its cell in each row of `table.ROWS` where that is not a plain "yes". Every cell is tried, and
+    # a test that `needs` a row is skipped on a host whose cell starts with "no".
+    cells: ClassVar[dict[str, str]] = {}
     cancellable = True
 
     def __init__(self, script, hooks, tools=()):
+        """An agent with the instructions "Help.", set up as the docs advise, with its stores."""
         raise NotImplementedError
 
     async def say(self, text, *, user="u1", session="s1", state=None, on_chunk=None):
-        """With `on_chunk`, the turn is streamed."""
+        """Run a turn, streamed if there is an `on_chunk`. The failure that ends it is raised."""
+        raise NotImplementedError
+
+    async def resume(self, decisions, *, user="u1", session="s1", on_chunk=None):
+        """Resume a paused turn, given an `Approve`, `Reject` or `Edit` for each `Waiting.id`."""
+        raise NotImplementedError
+
+    async def traced(self, text):
+        """Run a turn, and give its `Trace`."""
         raise NotImplementedError

@@ -47,11 +47,6 @@ def tools(paid):
     return [pay]
 
 
-@pytest.fixture(params=[None, str], ids=["whole", "streamed"])
-def how(request):
-    return {"on_chunk": request.param}
-
-
 def answering(value):
     async def layer(ctx, payload, next):
         return Success(value)
