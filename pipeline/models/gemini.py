@@ -13,13 +13,20 @@ from google.genai import errors, types
 from pydantic import ValidationError
 from returns.result import Failure
 
+from pipeline.formats.errors import failure_of, malformed
+from pipeline.formats.gemini import (
+    Config,
+    from_response,
+    is_withheld,
+    merge,
+    text_of,
+    to_config,
+    usage_of,
+)
 from pipeline.models.base import TIMEOUT, BuiltIn, Pieces, own_settings
-from pipeline.models.gemini_errors import failure_of
-from pipeline.models.gemini_format import Config, to_config
 from pipeline.models.gemini_history import history
-from pipeline.models.gemini_responses import from_response, is_withheld, merge, text_of, usage_of
 from pipeline.models.hosted import PerLoop, checked_key, checked_url
-from pipeline.values.failures import ModelError
+from pipeline.values.failures import HookError, ModelError
 from pipeline.values.payloads import ModelRequest
 
 
@@ -97,8 +104,11 @@ class Gemini(BuiltIn):
             "config": config.model_copy(update={"http_options": options}),
         }
 
-    def _explain(self, error: Exception) -> ModelError:
-        return failure_of(error, self._key or _key_from_environment())
+    def _explain(self, error: Exception) -> HookError:
+        if type(error) is ValueError:  # The SDK's checks of a request. Parsers raise subclasses.
+            return ModelError(f"google-genai refused the request: {error}")
+        key = self._key or _key_from_environment()
+        return failure_of(error, key=key, otherwise=malformed(error))
 
 
 async def _ask(models: Any, call: dict[str, Any], streamed: bool) -> Pieces:

@@ -12,8 +12,8 @@ from attrs import evolve
 from google.genai import types
 from pydantic.alias_generators import to_camel
 
+from pipeline.formats.gemini import KEY, dump, to_content
 from pipeline.models.base import NUDGE, each_once
-from pipeline.models.gemini_parts import KEY, dump, to_content
 from pipeline.values.frozen import FrozenDict
 from pipeline.values.messages import Message, Thought
 

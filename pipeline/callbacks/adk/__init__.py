@@ -93,7 +93,7 @@ def adk_callbacks(
             stacks.setdefault(point, []).append(layer)
     # These imports are slow, so no turn should wait for them. A missing extra is reported now.
     if "agent" in stacks:
-        import_module("pipeline.models.gemini_parts")
+        import_module("pipeline.formats.gemini")
     if "model" in stacks:
         adk_values()
     return Hooks(**stacks)
@@ -152,7 +152,7 @@ class _Callbacks:
     ) -> Outcome[Reply]:
         from google.genai.types import Content
 
-        from pipeline.models.gemini_parts import from_content
+        from pipeline.formats.gemini import from_content
 
         context, reply = AdkContext(ctx), Reply(agent_name=ctx.agent_name, usage=ctx.usage)
         if (content := await self.ask("before_agent_callback", context, Content)) is None:

@@ -79,7 +79,7 @@ class AdkContext:
     @cached_property
     def user_content(self) -> Any:
         """The message that the agent is acting on."""
-        from pipeline.models.gemini_parts import to_content
+        from pipeline.formats.gemini import to_content
 
         frame = frame_around(self._ctx)
         return to_content(frame.message) if frame else None
@@ -102,7 +102,7 @@ class AdkContext:
 
     def load_artifact(self, filename: str, version: int | None = None) -> Any:
         """That version of the file as a `Part`, or the latest, or `None`."""
-        from pipeline.models.gemini_parts import to_part
+        from pipeline.formats.gemini import to_part
 
         async def load() -> Any:
             if (it := await self._ctx.load_artifact(filename, version)) is None:

@@ -10,9 +10,8 @@ from google.genai import types
 from returns.result import Success
 
 from pipeline.core.layer import Outcome
-from pipeline.models._adk_format import from_llm_response, to_llm_response
-from pipeline.models.gemini_format import from_request, to_config
-from pipeline.models.gemini_parts import KEY, from_content, to_content
+from pipeline.formats.adk import from_llm_response, to_llm_response
+from pipeline.formats.gemini import KEY, from_content, from_request, to_config, to_content
 from pipeline.values.folds import incremental
 from pipeline.values.messages import Message, Part, ToolResult
 from pipeline.values.payloads import ModelRequest, ModelResponse

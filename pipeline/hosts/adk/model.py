@@ -14,11 +14,11 @@ from google.genai import types
 from returns.result import Failure
 
 from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk
+from pipeline.formats.adk import from_llm_response, to_llm_response
 from pipeline.hosts.adk.state import call_in, invocation_of
 from pipeline.hosts.shared import Beside, Emit, relayed
 from pipeline.hosts.shared.gemini import GeminiRequest, chunk_content, send_text, unjudged_removed
 from pipeline.hosts.translation import as_schema, as_tool, called_again, spelled_out
-from pipeline.models._adk_format import from_llm_response, to_llm_response
 
 _contexts = Beside[AdkContext]()
 

@@ -11,9 +11,9 @@ from returns.result import Failure
 
 from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk
 from pipeline.core.blocking import on_thread
+from pipeline.formats.gemini import from_response, merge, text_of, to_response
 from pipeline.hosts.shared import Emit, HostCall
 from pipeline.hosts.shared.gemini import GeminiRequest, chunk_content, send_text, unjudged_removed
-from pipeline.models.gemini_responses import from_response, merge, text_of, to_response
 
 Config = types.GenerateContentConfig
 Response = types.GenerateContentResponse

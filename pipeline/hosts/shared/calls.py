@@ -5,7 +5,6 @@ from itertools import takewhile
 from typing import Any, Generic, NamedTuple
 
 from attrs import evolve
-from google.genai.errors import APIError
 from returns.result import Failure, Success
 from typing_extensions import TypeVar
 
@@ -14,13 +13,12 @@ from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Outcome, P, R
 from pipeline.core.stack import Stack
+from pipeline.formats import failure_of
 from pipeline.hosts.shared.state import NOTE, HostRun, Invocation
-from pipeline.models.gemini_errors import failure_of
-from pipeline.models.hosted import refused, retry_after
 from pipeline.runtime.services import Services
 from pipeline.values.effects import Scope, Set
 from pipeline.values.events import TextChunk
-from pipeline.values.failures import Blocked, Crashed, Denied, HookError, ModelError, ToolError
+from pipeline.values.failures import Blocked, Crashed, Denied, HookError, ToolError
 from pipeline.values.ids import new_id
 from pipeline.values.messages import ToolCall, ToolResult
 from pipeline.values.pauses import Paused
@@ -31,8 +29,6 @@ Native = TypeVar("Native", default=Any)
 
 _TOOL_RAN = Set(f"{NOTE}tool_ran", True)
 _WITHHELD = "The call or its result was withheld by a policy."
-# By name, as each SDK has an HTTP library of its own.
-_LOST = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError"}
 
 
 def declared(
@@ -217,13 +213,8 @@ def _raised(failure: HookError) -> HookError:
 
 def _model_error(error: Exception) -> HookError:
     """What any SDK raised, in terms that `retry` and `fallback` can act on."""
-    if isinstance(error, APIError):
-        failure = failure_of(error)
-    elif isinstance(status := getattr(error, "status_code", None), int):
-        headers = getattr(getattr(error, "response", None), "headers", {})
-        failure = refused(status, None, None, retry_after(headers))
-    else:
-        kinds = {kind.__name__ for it in (error, error.__cause__) for kind in type(it).__mro__}
-        failure = ModelError(retryable=getattr(error, "is_retryable", bool(kinds & _LOST)))
+    failure = failure_of(error)
+    if isinstance(failure, Blocked):
+        return failure
     message = f"The model raised {type(error).__name__}. See this failure's `cause`."
     return evolve(failure, message=message, cause=error)  # Its own may hold a key.

@@ -7,10 +7,15 @@ from attrs import evolve
 from google.genai import types
 
 from pipeline import Context, ModelRequest, TextChunk
+from pipeline.formats.gemini import (
+    from_content,
+    from_request,
+    is_withheld,
+    text_of,
+    to_config,
+    to_content,
+)
 from pipeline.hosts.translation import Originals
-from pipeline.models.gemini_format import from_request, to_config
-from pipeline.models.gemini_parts import from_content, to_content
-from pipeline.models.gemini_responses import is_withheld, text_of
 
 
 class GeminiRequest:

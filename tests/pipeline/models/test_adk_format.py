@@ -4,7 +4,7 @@ from returns.result import Failure, Success
 
 from pipeline import Blocked, Message, ModelError, ModelResponse, ToolCall, Usage
 
-adk = pytest.importorskip("pipeline.models._adk_format")
+adk = pytest.importorskip("pipeline.formats.adk")
 
 
 def saying(text, **fields):

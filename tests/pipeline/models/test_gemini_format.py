@@ -19,9 +19,16 @@ from pipeline import (
     ToolResult,
     Usage,
 )
-from pipeline.models.gemini_format import from_request, to_config
-from pipeline.models.gemini_parts import from_content, to_content
-from pipeline.models.gemini_responses import from_response, merge, text_of, to_response
+from pipeline.formats.gemini import (
+    from_content,
+    from_request,
+    from_response,
+    merge,
+    text_of,
+    to_config,
+    to_content,
+    to_response,
+)
 
 SIGNATURE = b"\xff\xfe\x00signed"
 PARTS = [

@@ -8,8 +8,8 @@ from google.genai import types
 from google.oauth2.credentials import Credentials
 
 from pipeline import Message, ModelRequest
+from pipeline.formats.gemini import from_content
 from pipeline.models import Gemini, gemini_history
-from pipeline.models.gemini_parts import from_content
 from pipeline.testing import context
 from tests.helpers import runner_for
 from tests.loopback import Loopback, Reply

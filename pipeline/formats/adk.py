@@ -1,4 +1,4 @@
-"""Responses to and from ADK's `LlmResponse`, as in `gemini_responses`. This imports ADK."""
+"""Responses to and from ADK's `LlmResponse`, as in `formats.gemini`. This imports ADK."""
 
 from attrs import evolve
 from google.adk.models.llm_response import LlmResponse
@@ -6,7 +6,7 @@ from google.genai import types
 from returns.result import Failure, Success
 
 from pipeline.core.layer import Outcome
-from pipeline.models.gemini_responses import Response, from_response, to_response, usage_of
+from pipeline.formats.gemini import Response, from_response, to_response, usage_of
 from pipeline.values.failures import ModelError
 from pipeline.values.payloads import ModelResponse
 
