@@ -9,6 +9,7 @@ from pipeline.core.layer import Handler, Layer, Middleware, Outcome, describe, s
 from pipeline.core.lifts import after, before, fail_open, guard, observe, when
 from pipeline.core.stack import Stack
 from pipeline.runtime.models import Model, metered
+from pipeline.runtime.prices import cost
 from pipeline.runtime.services import CredentialStore
 from pipeline.runtime.tools import tool
 from pipeline.values.effects import Add, Append, Delete, Effect, Set
@@ -108,6 +109,7 @@ __all__ = [
     "Usage",
     "after",
     "before",
+    "cost",
     "describe",
     "fail_open",
     "freeze",
