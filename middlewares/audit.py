@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
 from typing import Any
 
 from returns.result import Failure
@@ -32,7 +31,9 @@ def audit(sink: Callable[[Mapping[str, Any]], object]) -> Layer[ToolCall, ToolRe
     """Give `sink`, sync or async, one JSON record before each tool call and one after it.
 
     If the first cannot be written, the tool does not run. If the second cannot, that is logged and
-    the result stands, since the tool has acted. List it last, so that it sees the call that runs.
+    the result stands, since the tool has acted.
+
+    A call that an inner layer changes is recorded again.
     """
     check_function(sink, "The sink of audit", "record")
 
@@ -40,13 +41,14 @@ def audit(sink: Callable[[Mapping[str, Any]], object]) -> Layer[ToolCall, ToolRe
         decision = ctx.decision
         record = {
             "event": event,
-            "time": datetime.now(UTC).isoformat(),
+            "time": ctx.now.isoformat(),
             "app": ctx.app,
             "user_id": ctx.user_id,
             "session_id": ctx.session_id,
             "invocation_id": ctx.invocation_id,
             "agent_name": ctx.agent_name,
             "call_id": call.id,
+            "call_key": ctx.call_id,
             "tool": call.name,
             "args": call.args,
             "decision": type(decision).__name__.lower() if decision else None,
@@ -60,15 +62,13 @@ def audit(sink: Callable[[Mapping[str, Any]], object]) -> Layer[ToolCall, ToolRe
             return error
         return None
 
-    @describe(
-        "audit",
-        points=["tool"],
-        inside={"rewriter": "the record would not show the call that runs"},
-    )
+    @describe("audit", points=["tool"], roles=["audit"])
     @streaming
     async def layer(
         ctx: Context, call: ToolCall, next: Handler[ToolCall, ToolResult]
     ) -> Outcome[ToolResult]:
+        if ctx.rehearsal:
+            return await next(ctx, call)
         if (error := await write(ctx, call, "started")) is not None:
             message = f"The audit sink raised {type(error).__name__}, so the tool did not run."
             return Failure(Crashed(message, layer="audit", cause=error))

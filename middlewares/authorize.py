@@ -24,20 +24,19 @@ __all__ = ["authorize"]
 def authorize(rules: Rules) -> Layer[Any, Any]:
     """Deny the tool calls that `rules` do not allow. If the rules crash, the call does not run.
 
-    `rules` is a predicate of `(ctx, call)`, or maps each tool's name to the roles that may call it.
-    The role is `user:role` in the state, by default "user". Unlisted tools are for "admin" only.
+    `rules` is a predicate of `(ctx, call)`, or maps each tool's name or pattern to the roles that
+    may call it. The role is `user:role` in the state, by default "user". Unlisted tools are for
+    "admin" only.
 
     On the `handoff` stack, a handoff is a call of `transfer_to_<target>`, open to all if unlisted.
     """
     permits, options = read_rules("authorize", rules)
-    judges_arguments = not isinstance(rules, Mapping)
 
     @describe(
         "authorize",
         options,
         points=["tool", "handoff"],
         roles=["policy"],
-        inside={"rewriter": "a call could change after it was allowed"} if judges_arguments else {},
         tools=rules if isinstance(rules, Mapping) else (),
     )
     @streaming

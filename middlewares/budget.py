@@ -12,7 +12,7 @@ from middlewares._parts.options import (
     check_type,
     read_limits,
 )
-from middlewares._parts.turns import count_once, leftovers, turn_key
+from middlewares._parts.turns import count_once, turn_key
 from pipeline import (
     Add,
     Context,
@@ -68,7 +68,7 @@ def budget(
 
     async def admit(ctx: Context, payload: Any) -> LimitExceeded | None:
         calls_key = key_of(ctx, payload, "calls")
-        state = (await ctx.apply(*leftovers(ctx), *[Add(calls_key)] if calls else [])).state
+        state = (await ctx.apply(*[Add(calls_key)] if calls else [])).state
         if calls and state[calls_key] > calls:
             refusal = spent("calls")
         elif tokens and state.get(key_of(ctx, payload, "tokens"), 0) >= tokens:

@@ -11,7 +11,7 @@ from middlewares._parts.options import (
     check_function,
 )
 from middlewares._parts.screening import leaves
-from middlewares._parts.terms import Terms, folded, tokens
+from middlewares._parts.terms import Terms, folded
 from pipeline import (
     Context,
     Crashed,
@@ -21,8 +21,9 @@ from pipeline import (
     Outcome,
     ToolCall,
     ToolResult,
+    as_async,
     describe,
-    resolved,
+    matches,
     streaming,
     thaw,
 )
@@ -31,7 +32,7 @@ __all__ = ["check_args"]
 
 _Rules: TypeAlias = Mapping[str, Iterable[str | float | bool | None] | Predicate]
 _Rewrite: TypeAlias = Callable[
-    [Context, dict[str, Any]], Awaitable[Mapping[str, Any]] | Mapping[str, Any]
+    [Any, dict[str, Any]], Awaitable[Mapping[str, Any]] | Mapping[str, Any]
 ]
 _Next: TypeAlias = Handler[ToolCall, ToolResult]
 
@@ -45,11 +46,11 @@ def check_args(
 ) -> Layer[ToolCall, ToolResult]:
     """Deny calls of `tool` by the values of their arguments, or rewrite those arguments.
 
-    A rule is a list of values, or a predicate of `(ctx, value)`. An argument that the model left
-    out is judged by its default.
+    A rule is a list of values, or a predicate of `(ctx, value)`. It judges the value that the
+    tool will get, after defaults and coercion.
 
     Args:
-        tool: The tool's name, in any case. Calls of other tools pass.
+        tool: The tool's name in any case, or a pattern such as "send_*". Calls of other tools pass.
         allow: For each argument, all that it may be. Case and spacing make no difference.
         deny: For each argument, what it may not be. Text is searched as `guardrail` does it.
         rewrite: A function of `(ctx, args)` that gives the new arguments. It gets a plain copy.
@@ -80,9 +81,9 @@ def _rewriting(tool: str, rewrite: _Rewrite) -> Layer[ToolCall, ToolResult]:
     )
     @streaming
     async def layer(ctx: Context, call: ToolCall, next: _Next) -> Outcome[ToolResult]:
-        if tokens(call.name) != tokens(tool):
+        if not matches(call.name, tool):
             return await next(ctx, call)
-        args = await resolved(rewrite(ctx, thaw(call.args)))
+        args = await as_async(rewrite)(ctx, thaw(call.args))
         if not isinstance(args, Mapping):
             message = f"`rewrite` returned {type(args).__name__}. Expected a dict of arguments."
             return Failure(Crashed(message, layer="check_args"))
@@ -105,26 +106,29 @@ def _restricting(tool: str, allow: _Rules, deny: _Rules) -> Layer[ToolCall, Tool
         {"tool": tool, "arguments": sorted({*allow, *deny})},
         points=["tool"],
         roles=["policy"],
-        inside={"rewriter": "arguments could change after they were checked"},
         tools=[tool],
     )
     @streaming
     async def layer(ctx: Context, call: ToolCall, next: _Next) -> Outcome[ToolResult]:
-        if tokens(call.name) != tokens(tool):
+        if not matches(call.name, tool):
             return await next(ctx, call)
         schema = ctx.tool.schema if ctx.tool and ctx.tool.name == call.name else {}
         declared = schema.get("properties", {})
-        for name, matches, allowing in rules:
+        for name, fits, allowing in rules:
             if name not in declared and schema.get("additionalProperties") is False:
+                if call.name.casefold() != tool.casefold() and not allowing:
+                    continue  # Of the tools that fit a pattern, some may lack the argument.
                 # A misspelt rule would otherwise never deny anything.
-                message = f"check_args has a rule for {name!r}, but {tool} takes {[*declared]}."
+                message = (
+                    f"check_args has a rule for {name!r}, but {call.name} takes {[*declared]}."
+                )
                 return Failure(Crashed(message, layer="check_args"))
-            value = call.args.get(name, declared.get(name, {}).get("default", ...))
-            matched = value is not ... and await verdict("check_args", matches, ctx, value)
+            value = call.args.get(name, ...)
+            matched = value is not ... and await verdict("check_args", fits, ctx, value)
             if isinstance(matched, Crashed):
                 return Failure(matched)
             if matched is not allowing:
-                return Failure(Denied(f"This value of `{name}` is not allowed for {tool}."))
+                return Failure(Denied(f"This value of `{name}` is not allowed for {call.name}."))
         return await next(ctx, call)
 
     return layer

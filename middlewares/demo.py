@@ -116,7 +116,7 @@ def _run(options: argparse.Namespace) -> None:
     runner = Runner(booking_agent(model), store=options.store)
     print("Model:", getattr(model, "name", "scripted (fixed rules, not a language model)"))
     for session_id, message in _typed_turns() if options.chat else _scripted_turns():
-        result = runner.run_sync(message, session_id=session_id, trace=True)
+        result = runner.run_sync(message, user_id="guest", session_id=session_id, trace=True)
         ended = result.failure() if isinstance(result, Failure) else result.unwrap()
         if options.trace and ended.trace:
             ended.trace.save(options.trace)
@@ -126,7 +126,7 @@ def _run(options: argparse.Namespace) -> None:
             print(f"Failed: {ended}")
         else:
             raise ended
-    state = asyncio.run(runner.session()).state
+    state = asyncio.run(runner.session(user_id="guest")).state
     print(f"\nViolation count: {state.get('user:violation_count', 0)}")
     if options.trace and options.trace.exists():
         print(f"The last turn's trace is in {options.trace}")

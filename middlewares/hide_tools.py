@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares._parts.access import TRANSFER, Rules, read_rules
+from middlewares._parts.access import Rules, read_rules
 from pipeline import (
     Context,
     Crashed,
@@ -22,6 +22,8 @@ from pipeline import (
 )
 
 __all__ = ["hide_tools"]
+
+_CHOICES = ("tool_choice", "tool_config", "toolConfig")
 
 
 def hide_tools(rules: Rules) -> Layer[ModelRequest, ModelResponse]:
@@ -41,7 +43,7 @@ def hide_tools(rules: Rules) -> Layer[ModelRequest, ModelResponse]:
         at_provider = [(spec, _as_tools(spec)) for spec in request.provider_tools]
         hidden = set()
         for tool in (*request.tools, *(tool for _, tools in at_provider for tool in tools)):
-            allowed = await permits(ctx, tool, _is_handoff(ctx, tool))
+            allowed = await permits(ctx, tool, _is_handoff(tool))
             if isinstance(allowed, Crashed):
                 return Failure(allowed)
             if not allowed:
@@ -53,18 +55,38 @@ def hide_tools(rules: Rules) -> Layer[ModelRequest, ModelResponse]:
                 provider_tools=[
                     spec for spec, tools in at_provider if hidden.isdisjoint(t.name for t in tools)
                 ],
+                settings=_settings(request.settings, hidden),
             )
         return await next(ctx, request)
 
     return layer
 
 
-def _is_handoff(ctx: Context, tool: Tool) -> bool:
-    # The prefix alone would not do: a bank may well have a tool named transfer_to_savings.
-    if not tool.name.startswith(TRANSFER):
-        return False
-    targets = getattr(ctx.agents.get(ctx.agent_name), "handoffs", ())
-    return any(TRANSFER + getattr(target, "name", target) == tool.name for target in targets)
+def _is_handoff(tool: Tool) -> bool:
+    # The name alone would not do: a bank may well have a tool named transfer_to_savings.
+    return bool(tool.metadata.get("handoff"))
+
+
+def _not_naming(setting: Any, hidden: set[str]) -> Any:
+    """A setting that chooses among tools, without the hidden ones; `None` if none is left."""
+    if isinstance(setting, str):
+        return None if setting in hidden else setting
+    if isinstance(setting, list):
+        kept = [it for it in (_not_naming(item, hidden) for item in setting) if it is not None]
+        return kept if kept or not setting else None
+    if isinstance(setting, dict):
+        items = {
+            key: _not_naming(item, hidden) for key, item in setting.items() if item is not None
+        }
+        return None if None in items.values() else items
+    return setting
+
+
+def _settings(settings: Mapping[str, Any], hidden: set[str]) -> dict[str, Any]:
+    choices = {key: _not_naming(settings[key], hidden) for key in _CHOICES if key in settings}
+    return {
+        key: it for key, it in {**settings, **choices}.items() if choices.get(key, 0) is not None
+    }
 
 
 def _as_tools(spec: Mapping[str, Any]) -> list[Tool]:

@@ -16,6 +16,7 @@ from pipeline import (
     ModelRequest,
     ModelResponse,
     Outcome,
+    as_async,
     describe,
     resolved,
     streaming,
@@ -39,7 +40,7 @@ def instruct(
     async def layer(
         ctx: Context, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:
-        extra = await resolved(fn(ctx if takes_ctx else ctx.state))
+        extra = await (as_async(fn)(ctx) if takes_ctx else resolved(fn(ctx.state)))
         if not isinstance(extra, str | None):
             message = f"The function of instruct returned {type(extra).__name__}. Expected a str."
             return Failure(Crashed(message, layer="instruct"))

@@ -1,19 +1,20 @@
 """hookstack: ASGI for agents. Every hook point is a stack of `(ctx, payload, next)` layers."""
 
 from pipeline.agents.agent import Agent, Loop, Parallel, Sequential
-from pipeline.agents.runner import Runner, Session
-from pipeline.core.blocking import BlockingContext, resolved
+from pipeline.agents.runner import Runner
+from pipeline.agents.session import Session
+from pipeline.core.blocking import BlockingContext, as_async, resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Handler, Layer, Middleware, Outcome, describe, streaming
-from pipeline.core.lifts import after, before, fail_open, guard, observe, when
+from pipeline.core.layer import Handler, Layer, Middleware, Outcome, describe, matches, streaming
+from pipeline.core.lifts import after, before, fail_open, guard, observe, when, wrapper
 from pipeline.core.stack import Stack
 from pipeline.runtime.models import Model, metered
 from pipeline.runtime.prices import cost
 from pipeline.runtime.services import CredentialStore
 from pipeline.runtime.tools import tool
 from pipeline.values.effects import Add, Append, Delete, Effect, Set
-from pipeline.values.events import Done, Event, TextChunk, ToolFinished, ToolStarted
+from pipeline.values.events import Done, Event, ToolFinished, ToolStarted
 from pipeline.values.failures import (
     Blocked,
     Cancelled,
@@ -36,6 +37,7 @@ from pipeline.values.messages import (
     Opaque,
     Part,
     Text,
+    TextChunk,
     Thought,
     ToolCall,
     ToolResult,
@@ -44,6 +46,7 @@ from pipeline.values.pauses import Approve, Edit, Paused, Pending, Provide, Reje
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.values.storage import Artifact, Memory
 from pipeline.values.usage import Usage
+from pipeline.values.verdicts import Verdict
 
 __all__ = [
     "Add",
@@ -107,7 +110,9 @@ __all__ = [
     "ToolResult",
     "ToolStarted",
     "Usage",
+    "Verdict",
     "after",
+    "as_async",
     "before",
     "cost",
     "describe",
@@ -115,6 +120,7 @@ __all__ = [
     "freeze",
     "guard",
     "incremental",
+    "matches",
     "metered",
     "observe",
     "resolved",
@@ -122,4 +128,5 @@ __all__ = [
     "thaw",
     "tool",
     "when",
+    "wrapper",
 ]

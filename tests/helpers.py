@@ -6,8 +6,20 @@ REQUEST = ModelRequest([Message.user("hi")])
 ADDRESS = "bob@example.com"
 
 
+def _for_one_user(method):
+    return lambda self, *args, **ids: method(self, *args, **{"user_id": "default", **ids})
+
+
+class OneUser(Runner):
+    """A runner whose calls that name no user are all the same user's."""
+
+    run, stream = _for_one_user(Runner.run), _for_one_user(Runner.stream)
+    session, sessions = _for_one_user(Runner.session), _for_one_user(Runner.sessions)
+    resume, delete_session = _for_one_user(Runner.resume), _for_one_user(Runner.delete_session)
+
+
 def runner_for(model, /, *, tools=(), **layers):
-    return Runner(Agent("a", model=model, tools=tools, hooks=Hooks(**layers)))
+    return OneUser(Agent("a", model=model, tools=tools, hooks=Hooks(**layers)))
 
 
 async def passing(ctx, payload, next):

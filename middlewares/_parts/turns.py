@@ -6,30 +6,12 @@ from typing import Any
 from returns.result import Failure
 
 from middlewares._parts.digest import digest
-from pipeline import (
-    Add,
-    Context,
-    Delete,
-    Handler,
-    HookError,
-    Outcome,
-    Paused,
-)
-
-_TURN = "private:turn:"
+from pipeline import Add, Context, Handler, HookError, Outcome, Paused
 
 
 def turn_key(ctx: Context, name: str) -> str:
-    """A state key that lasts for this turn. Write to it together with the `leftovers`."""
-    return f"{_TURN}{ctx.invocation_id}:{name}"
-
-
-def leftovers(ctx: Context) -> list[Delete]:
-    """The effects that remove the keys of earlier turns."""
-    current = turn_key(ctx, "")
-    return [
-        Delete(key) for key in ctx.state if key.startswith(_TURN) and not key.startswith(current)
-    ]
+    """A state key that lasts for this turn."""
+    return f"private:turn:{ctx.invocation_id}:{name}"
 
 
 async def count_once(
@@ -44,13 +26,13 @@ async def count_once(
     `ctx.resumed` alone cannot tell: a layer inside the one that paused has not seen the call yet.
     """
     # The state is read afresh, as `ctx` is the same for each attempt of a retry.
-    if ctx.resumed and (await ctx.apply()).state.get(receipts := _receipts(counter, ctx)):
+    if ctx.resumed and ctx.latest().state.get(receipts := _receipts(counter, ctx)):
         await ctx.apply(Add(receipts, -1))
     elif (refusal := await admit(ctx, payload)) is not None:
         return Failure(refusal)
     result = await next(ctx, payload)
     if isinstance(result, Failure) and isinstance(result.failure(), Paused):
-        await ctx.apply(*leftovers(ctx), Add(_receipts(counter, ctx)))
+        await ctx.apply(Add(_receipts(counter, ctx)))
     return result
 
 

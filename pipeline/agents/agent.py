@@ -11,21 +11,15 @@ from pipeline.core.context import Context
 from pipeline.core.hooks import NO_HOOKS, Hooks
 from pipeline.core.layer import BlockingHandler, check_arity
 from pipeline.runtime.models import Model
-from pipeline.runtime.tools import NAME, tool
+from pipeline.runtime.runtime import as_hooks
+from pipeline.runtime.tools import NAME, TRANSFER, as_tool
 from pipeline.values.display import Drawn
+from pipeline.values.failures import ToolError
 from pipeline.values.frozen import EMPTY, freeze, freeze_mapping
 from pipeline.values.messages import ToolCall
-from pipeline.values.payloads import ModelRequest, ModelResponse, Tool
+from pipeline.values.payloads import ModelRequest, ModelResponse, Tool, Toolset
 
-TRANSFER = "transfer_to_"
 MAX_NAME = 64 - len(TRANSFER)
-
-
-def as_hooks(hooks: Hooks | None) -> Hooks:
-    """The `hooks=` argument of an agent or a runner."""
-    if hooks is not None and not isinstance(hooks, Hooks):
-        raise TypeError("`hooks` must be a Hooks, as in hooks=Hooks(model=[...], tool=[...]).")
-    return hooks or NO_HOOKS
 
 
 @frozen(eq=False, repr=False)
@@ -60,23 +54,26 @@ class BaseAgent(Drawn):
 
 @frozen(repr=False)
 class Delegate:
-    """The handler of an agent used as a tool."""
+    """The handler of an agent used as a tool. The runner knows it, and runs the agent itself."""
 
     agent: BaseAgent
 
-    async def __call__(self, ctx: Context, call: ToolCall) -> Any:
-        from pipeline.agents.flow import delegate
-
-        return await delegate(self.agent.name, ctx, call)
+    async def __call__(self, ctx: Context, call: ToolCall) -> ToolError:
+        return ToolError(f"The agent {self.agent.name} runs only as a tool of a Runner's agent.")
 
 
-def _tools(tools: Iterable[Tool | BaseAgent | Callable[..., Any]]) -> tuple[Tool, ...]:
+def _tools(
+    tools: Iterable[Tool | Toolset | BaseAgent | Callable[..., Any]],
+) -> tuple[Tool | Toolset, ...]:
     if not isinstance(tools, Iterable):
         raise TypeError("`tools` takes a list. Put it in [brackets].")
-    return tuple(
-        it if isinstance(it, Tool) else it.as_tool() if isinstance(it, BaseAgent) else tool(it)
-        for it in tools
-    )
+    return tuple(map(_tool, tools))
+
+
+def _tool(given: Tool | Toolset | BaseAgent | Callable[..., Any]) -> Tool | Toolset:
+    if isinstance(given, BaseAgent):
+        return given.as_tool()
+    return given if isinstance(given, Toolset) else as_tool(given)
 
 
 def _handoffs(targets: Iterable[BaseAgent | str]) -> tuple[BaseAgent | str, ...]:
@@ -92,12 +89,12 @@ class Agent(BaseAgent):
     """A model with instructions, tools, and agents that it may hand over to.
 
     `settings` go to the provider. `provider_tools`, such as a web search, run at the provider,
-    where no tool layer can see them.
+    so one is offered only if the tool policies would allow a call of it.
     """
 
     model: Model | BlockingHandler[ModelRequest, ModelResponse]
     instructions: str = field(default="", validator=instance_of(str))
-    tools: tuple[Tool, ...] = field(default=(), converter=_tools)
+    tools: tuple[Tool | Toolset, ...] = field(default=(), converter=_tools)
     handoffs: tuple[BaseAgent | str, ...] = field(default=(), converter=_handoffs)
     output_type: Any = None
     settings: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping)
@@ -112,7 +109,8 @@ class Agent(BaseAgent):
             )
         check_arity(self.model, ("ctx", "request"))
         transfers = [TRANSFER + (it if isinstance(it, str) else it.name) for it in self.handoffs]
-        for name, count in Counter([it.name for it in self.tools] + transfers).items():
+        names = [tool.name for tool in self.tools if isinstance(tool, Tool)]
+        for name, count in Counter(names + transfers).items():
             if count > 1:
                 raise ValueError(
                     f"The agent {self.name} has {count} tools named {name!r}. Remove one, or "
@@ -159,7 +157,7 @@ class Loop(Workflow):
     """
 
     max_iterations: int = field(default=10, validator=[instance_of(int), ge(1)])
-    until: Callable[[Context], Awaitable[object] | object] | None = None
+    until: Callable[[Any], Awaitable[object] | object] | None = None
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

@@ -1,95 +1,104 @@
-"""How control moves: into a turn, through an agent's stack, and on along its handoffs."""
+"""How control moves: into a turn, through each agent's stack, along handoffs and in workflows."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+import asyncio
+from functools import partial
 
+from attrs import evolve
 from returns.result import Failure, Success
 
-from pipeline.agents.journal import REPLY, TEMP_OUTPUT, TRANSFER, USER
-from pipeline.agents.turn import Frame, Turn, turn_of
+from pipeline.agents import drafts
+from pipeline.agents.agent import Loop, Parallel, Workflow
+from pipeline.agents.journal import USER, Mark
+from pipeline.agents.loop import Conversation
+from pipeline.agents.turn import Frame, Turn, first_failure
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
+from pipeline.runtime import Answered, as_async
 from pipeline.stores.base import Transfer
-from pipeline.values.effects import Set, scope_of
-from pipeline.values.failures import Blocked, HookError, LimitExceeded
+from pipeline.values.failures import Crashed, HookError, LimitExceeded
 from pipeline.values.messages import Message, ToolCall, ToolResult
-from pipeline.values.pauses import Path, Reject
+from pipeline.values.pauses import Path, Paused
 from pipeline.values.payloads import AgentCall, Reply
 
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 
-# What an agent or a workflow does, at a path and from a frame.
-Body = Callable[[Context, Path, Frame], Awaitable[Outcome[Reply]]]
 
-
-async def start(ctx: Context, message: Message) -> Outcome[Reply]:
+async def start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
     """The innermost handler of the `run` stack."""
-    turn = turn_of(ctx)
-    if not isinstance(message, Message) or message.role != "user" or not message.parts:
+    if message.role != "user" or not message.parts:
         raise TypeError("A `run` layer must pass a user Message to `next`.")
-    if turn.pause and (refusal := rejection(ctx)) is not None:
-        return refusal
     path, earlier = turn.attempt(())
     turn.entered = True
-    # This write also uses up the pause that is being resumed, before any decided call can run.
-    await turn.journal.write(USER, message)
-    frame = Frame((*turn.history, message, *earlier), message)
-    return _noted(turn, path, await follow(ctx, turn.first_agent, path, frame, leading=True))
+    if turn.pause and (stored := turn.journal.get(USER)):
+        # This write uses up the pause that is being resumed, before any decided call can run.
+        await turn.journal.write(USER, message := stored)
+    else:
+        turn.journal.note(USER, message, "history")
+    frame = Frame((*ctx.history, message, *earlier), message)
+    result = await follow(turn, ctx, turn.first_agent, path, frame, leading=True)
+    if type(result) is not Success:
+        return result
+    turn.succeed(path)
+    return _presenting(turn, (), result)
 
 
-def rejection(ctx: Context) -> Outcome[Any] | None:
-    """The end of the turn, if a person rejected this call and its layers went on regardless."""
-    if isinstance(decision := ctx.decision, Reject):
-        return Failure(Blocked(f"A person declined this request. {decision.reason}".strip()))
-    return None
-
-
-def _noted(turn: Turn, attempt: Path, result: Outcome[Reply]) -> Outcome[Reply]:
-    if type(result) is Success:
-        turn.succeeded.add(attempt)
-    return result
+def _presenting(turn: Turn, path: Path, result: Outcome[Reply]) -> Outcome[Reply]:
+    reply = drafts.presented(turn, path, result.unwrap())
+    return result if reply is result.unwrap() else Success(reply)
 
 
 async def follow(
-    parent: Context, name: str, path: Path, frame: Frame, leading: bool = False
+    turn: Turn, parent: Context, name: str, path: Path, frame: Frame, leading: bool = False
 ) -> Outcome[Reply]:
     """Run an agent, then each one that it hands off to. A `leading` one keeps the session."""
-    turn = turn_of(parent)
-    journal = turn.journal
-    hop, source = 0, ""
+    journal, hop, source = turn.journal, 0, ""
     while True:
         here = (*path, hop)
         if leading:
             turn.agent = name
-        if (said := turn.pause and journal.get((*here, REPLY))) is None:
-            ctx = Context(turn, turn.state, name, here, parent._channel)
-            turn.frames[here] = frame
-            agent = turn.plan.agents[name]
-            call = AgentCall(agent, frame.message, source=source)
-            result = await turn.plan.invoke[name](ctx, call)
-            if type(result) is not Success:
-                return turn.failed(result, ctx)  # type: ignore[no-any-return]
-            reply, transfer = result.unwrap(), turn.transfers.get(here)
-            if transfer is None and leading:
-                return result  # The runner stores it, once it has left the `run` stack.
-            journal.note((*here, REPLY), reply.message)
-            if transfer is not None:
-                journal.note((*here, TRANSFER), transfer)
-            elif (key := agent.output_key) is not None:
-                try:
-                    await save_output(turn, name, reply)
-                except HookError as error:
-                    return Failure(error)
-                if scope_of(key) == "temp":
-                    journal.note((*here, TEMP_OUTPUT), ToolResult(turn.state[key], name=key))
+        if turn.pause and (said := journal.get((*here, Mark.REPLY))) is not None:
+            reply = Reply(said.text, message=said, agent_name=name)
+            transfer = journal.get((*here, Mark.TRANSFER))
         else:
-            result = Success(reply := Reply(said.text, message=said, agent_name=name))
-            transfer = journal.get((*here, TRANSFER))
+            call = AgentCall(turn.plan.agents[name], frame.message, source=source)
+            handler = partial(_enter, turn, frame, leading and not hop)
+            outcome = await turn.run.reply(
+                call, handler, history=frame.messages, at=here, within=parent
+            )
+            if not isinstance(outcome, Answered):
+                return outcome.result
+            reply, transfer = outcome.value, turn.transfers.get(here)
+            try:
+                if reply.handoff not in (None, transfer and transfer.target):
+                    raise Crashed(
+                        "An `agent` layer cannot hand over. Redirect on `handoff` instead."
+                    )
+                if turn.drafts or turn.outputs:
+                    await drafts.reviewed(turn, parent, here, reply)
+                if transfer is None and leading:
+                    return outcome.result  # It is stored once it has left the `run` stack.
+                journal.note((*here, Mark.REPLY), parent.redacted(reply.message))
+                if transfer is None:
+                    await drafts.save_output(turn, parent, name, reply)
+                else:
+                    journal.note((*here, Mark.TRANSFER), transfer)
+            except HookError as failure:
+                return Failure(failure)
         if transfer is None:
-            return result
-        await keep(parent, (*here, REPLY), reply.message)
-        source, name = name, transfer.target
-        frame, hop = _handed(turn, frame, here, transfer), hop + 1
+            return Success(reply)
+        await _keep_reply(turn, parent, here, reply)
+        if leading and transfer.messages is not None:
+            turn.handed = name, (*path, hop + 1), transfer
+        frame = _handed(turn, frame, here, transfer)
+        source, name, hop = name, transfer.target, hop + 1
+
+
+async def _keep_reply(turn: Turn, ctx: Context, path: Path, reply: Reply) -> None:
+    at = (*path, Mark.REPLY)
+    step = turn.journal.steps.get(at)
+    if step is None or step.audience == "replay":  # Or else it was kept before a pause.
+        key = "".join(f"{part}/" for part in (ctx.invocation_id, *path))
+        await drafts.keep(turn, ctx, at, reply.message, reply.agent_name, key)
 
 
 def _handed(turn: Turn, frame: Frame, source: Path, transfer: Transfer) -> Frame:
@@ -98,65 +107,127 @@ def _handed(turn: Turn, frame: Frame, source: Path, transfer: Transfer) -> Frame
     return frame._replace(messages=frame.messages + turn.journal.messages(source))
 
 
-async def keep(ctx: Context, path: Path, message: Message) -> None:
-    """Record a reply that is not the turn's last.
-
-    A layer round `ctx` that may rewrite text sees only the last reply, so with such a layer
-    the earlier ones are shown to later agents, but are neither streamed nor stored.
-    """
-    turn = turn_of(ctx)
-    if ctx._channel is turn.channel:
-        await turn.journal.write(path, message)
-    else:
-        turn.journal.note(path, message, "turn")
-
-
-def output_of(turn: Turn, reply: Reply, name: str) -> object:
-    """The reply parsed by its author's `output_type`, if any. A misfit raises a failure."""
-    parse = turn.plan.parsers.get(reply.agent_name or name)
-    return parse(reply.text) if parse else None
-
-
-async def save_output(turn: Turn, name: str, reply: Reply) -> None:
-    """Put the reply under the `output_key` of the agent of that name."""
-    if (key := turn.plan.agents[name].output_key) is not None:
-        output = output_of(turn, reply, name)
-        await turn.apply([Set(key, reply.text if output is None else output)])
-
-
-async def enter(body: Body, ctx: Context, call: AgentCall) -> Outcome[Reply]:
+async def _enter(
+    turn: Turn, frame: Frame, first: bool, ctx: Context, call: AgentCall
+) -> Outcome[Reply]:
     """The innermost handler of an `agent` stack: one attempt, with the layers' edits made."""
-    turn = turn_of(ctx)
-    frame = turn.frames[ctx._path]
-    if call.agent is not turn.plan.agents[ctx._agent_name]:
+    agent = turn.plan.agents[ctx.agent_name]
+    if call.agent is not agent:
         raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
     if frame.depth > MAX_NESTING:
         message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
         return Failure(LimitExceeded(message))
-    if turn.pause and (refusal := rejection(ctx)) is not None:
-        return refusal
-    path, earlier = turn.attempt(ctx._path)
-    if earlier or call.message is not frame.message:
-        turn.transfers.pop(ctx._path, None)
-        messages = list(frame.messages)
+    path, earlier = turn.attempt(ctx.site.path)
+    if first:
+        await _accept(turn, frame, ctx, call.message)
+    if earlier or call.message is not frame.message or ctx.history is not frame.messages:
+        turn.transfers.pop(ctx.site.path, None)
+        messages = list(ctx.history)
         for index in reversed(range(len(messages))):
             if messages[index] == frame.message:
                 messages[index] = call.message
                 break
         frame = frame._replace(messages=(*messages, *earlier), message=call.message)
-    return _noted(turn, path, await body(ctx, path, frame))
+
+    if isinstance(agent, Workflow):
+        body = _at_once if isinstance(agent, Parallel) else _in_order
+        result = await body(turn, agent, ctx, path, frame._replace(depth=frame.depth + 1))
+    else:
+        delegate = partial(_delegate, turn, ctx, frame.depth + 1)
+        conversation = Conversation(turn, turn.plan.bound[agent.name], ctx, frame, delegate)
+        result = await conversation.converse(path)
+    if type(result) is not Success:
+        return result
+    turn.succeed(path)
+    return _presenting(turn, ctx.site.path, result)
 
 
-async def delegate(name: str, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+async def _accept(turn: Turn, frame: Frame, ctx: Context, message: Message) -> None:
+    """Store the user's message and any seed, without what the first agent's layers removed."""
+    if turn.seeded and turn.journal.preface is not None:
+        users = (at for at in reversed(range(len(ctx.history))) if ctx.history[at].role == "user")
+        turn.journal.preface = ctx.history[: next(users, 0)]
+    await turn.journal.write(USER, lesser(frame.message, message))
+
+
+def lesser(original: Message, edited: Message) -> Message:
+    """The message to keep. An edit that only adds to it lasts for one call."""
+    if edited is original:
+        return original
+    kept = all(
+        part in edited.text if isinstance(part, str) else part in edited.parts
+        for part in original.parts
+    )
+    return original if kept or edited.role != "user" or not edited.parts else edited
+
+
+async def _delegate(
+    turn: Turn, caller: Context, depth: int, name: str, ctx: Context, call: ToolCall
+) -> Outcome[ToolResult]:
     """Run an agent as a tool."""
-    turn = turn_of(ctx)
     message = Message.user(call.args["request"])
-    path, earlier = turn.attempt(ctx._path)
-    frame = Frame((message, *earlier), message, None, True, turn.frame_around(ctx).depth + 1)
-    result = _noted(turn, path, await follow(ctx.muted(), name, path, frame))
+    path, earlier = turn.attempt(ctx.site.path)
+    parent = evolve(ctx, redactions=caller.redactions + ctx.redactions)
+    result = await follow(
+        turn, parent, name, path, Frame((message, *earlier), message, None, depth)
+    )
+    if type(result) is not Success:
+        return result  # type: ignore[return-value]
+    turn.succeed(path)
+    for at in drafts.under(turn, path):
+        del turn.drafts[at]  # Its own messages stay out of the history.
+    try:
+        return Success(ToolResult(drafts.output_of(turn, result.unwrap(), name)))
+    except HookError as failure:
+        return Failure(failure)
 
-    def as_result(reply: Reply) -> ToolResult:
-        output = output_of(turn, reply, name)
-        return ToolResult(reply.text if output is None else output)
 
-    return result.map(as_result)
+async def _in_order(
+    turn: Turn, workflow: Workflow, ctx: Context, path: Path, frame: Frame
+) -> Outcome[Reply]:
+    """Run a `Sequential` or a `Loop`."""
+    children, loop = workflow.agents, workflow if isinstance(workflow, Loop) else None
+    last = len(children) * (loop.max_iterations if loop else 1) - 1
+    for index in range(last + 1):
+        here = (*path, index)
+        frame = frame._replace(loop=here) if loop else frame
+        result = await follow(turn, ctx, children[index % len(children)].name, here, frame)
+        if isinstance(result, Failure) or index == last:
+            break
+        if loop and await _ends(turn, loop, ctx, here):
+            break
+        await _keep_reply(turn, ctx, here, result.unwrap())
+        frame = frame._replace(messages=frame.messages + turn.journal.messages(here))
+    return result
+
+
+async def _ends(turn: Turn, loop: Loop, ctx: Context, child: Path) -> bool:
+    if turn.journal.get((*child, Mark.REPLY)) is not None:
+        return False  # A replay: the loop went on from here before, whatever the state is now.
+    if child in turn.loops_ended:
+        return True
+    return loop.until is not None and bool(await as_async(loop.until)(await ctx.muted().apply()))
+
+
+async def _at_once(
+    turn: Turn, workflow: Workflow, ctx: Context, path: Path, frame: Frame
+) -> Outcome[Reply]:
+    """Run a `Parallel`. A branch that pauses lets the others finish."""
+    results: dict[int, Outcome[Reply]] = {}
+
+    async def branch(index: int, name: str) -> None:
+        results[index] = result = await follow(turn, ctx, name, (*path, index), frame)
+        if isinstance(result, Failure) and not isinstance(result.failure(), Paused):
+            for task in tasks:
+                task.cancel()
+
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(branch(i, it.name)) for i, it in enumerate(workflow.agents)]
+    ordered = [results[index] for index in sorted(results)]
+    if (failure := first_failure(ordered)) is not None:
+        return failure
+    if len(ordered) < len(tasks):
+        raise asyncio.CancelledError  # A branch was cancelled from within.
+    for index, result in enumerate(ordered[:-1]):
+        await _keep_reply(turn, ctx, (*path, index), result.unwrap())
+    return ordered[-1]

@@ -1,41 +1,46 @@
 """The steps of the turn under way. They are its history, and what a resume replays."""
 
-from collections.abc import Awaitable, Container, Mapping, Sequence
+import asyncio
+from collections.abc import Container, Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
+from pipeline.runtime import unanswered
 from pipeline.stores.base import Audience, Lease, Pause, Step, Transfer
-from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.messages import Message, ToolResult
 from pipeline.values.pauses import Path
 
-# Steps sort by path. These go before and after the numbered calls under the same parent.
-USER: Path = (-1,)
-REPLY = 2**30
-TRANSFER = REPLY + 1
-LOOP_ENDED = REPLY + 2
-GIVEN_UP = REPLY + 3  # Marks an attempt that a layer followed with another, after it failed.
-HELD = REPLY + 4  # What a model or tool had answered when a layer round it paused.
-TEMP_OUTPUT = REPLY + 5  # A reply under a `temp:` key, which no store keeps.
-
 INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
-WITHHELD = "The call or its result was withheld by a policy."
 DECLINED = "The call was declined and not run: the conversation went on without a decision on it."
 
 
-def error_result(call: ToolCall, message: str) -> ToolResult:
-    """What the model is told of a call that gave no value."""
-    return ToolResult(message, name=call.name, call_id=call.id, is_error=True)
+class Mark(IntEnum):
+    """The end of a path that is not a numbered call. Steps sort by path, and these are stored."""
+
+    USER = -1
+    REPLY = 2**30
+    TRANSFER = 2**30 + 1
+
+
+USER: Path = (Mark.USER,)
 
 
 class Journal:
-    """Steps that the history needs are written at once, and the others only if the turn pauses."""
+    """Steps that the history needs are written at once, and the others only if the turn pauses.
 
-    __slots__ = ("_lease", "_unwritten", "rounds", "steps")
+    `preface` is what goes into the history before this turn does: a seed, or what an earlier turn
+    left unfinished. While it is `guarding` an earlier turn's pause, nothing at all is written.
+    """
 
     def __init__(self, lease: Lease, steps: Sequence[Step] = ()) -> None:
         self._lease = lease
         self._unwritten: list[Step] = []
+        self._opening: asyncio.Lock | None = None
+        self.steps = {step.path: step for step in steps}
         self.rounds: dict[Path, Message] = {}  # The results of a message's calls, once all are in.
-        self.steps = {step.path: step for step in steps} if steps else {}
+        self.preface: tuple[Message, ...] | None = None
+        self.first_agent = ""
+        self.guarding = False
 
     def get(self, path: Path) -> Any:
         """The value of the step at this path, or `None`."""
@@ -45,18 +50,43 @@ class Journal:
     def note(
         self, path: Path, value: Message | ToolResult | Transfer, audience: Audience = "replay"
     ) -> None:
-        """Remember a step that only this turn needs."""
+        """Remember a step, without storing it yet."""
         self.steps[path] = step = Step(path, value, audience)
         self._unwritten.append(step)
 
-    def write(self, path: Path, value: Message | ToolResult) -> Awaitable[None]:
+    async def write(self, path: Path, value: Message | ToolResult) -> None:
         """Store a step of the history."""
+        if self.guarding:
+            self.note(path, value, "history")
+            return
+        if self.preface is not None:
+            await self.open()
         self.steps[path] = step = Step(path, value, "history")
-        return self._lease.write((step,), None)
+        await self._lease.write((step,), None)
+
+    async def open(self) -> None:
+        """Make this the session's turn, in place of any that had paused."""
+        self._opening = self._opening or asyncio.Lock()
+        async with self._opening:  # Parallel tools wait here, as none may start before it is done.
+            if self.preface is not None:
+                await self._lease.commit(self.preface, self.first_agent)
+                self.preface = None
+            while self.guarding and (
+                due := [s for s in self._unwritten if s.audience == "history"]
+            ):
+                self._unwritten = [step for step in self._unwritten if step.audience != "history"]
+                await self._lease.write(due, None)
+            self.guarding = False
 
     async def pause(self, pause: Pause) -> None:
         """Store all that a resume needs."""
+        await self.open()
         await self._lease.write([s for s in self._unwritten if self.steps[s.path] is s], pause)
+
+    async def commit(self, messages: tuple[Message, ...], agent: str) -> None:
+        """End the turn, with these as its messages."""
+        await self._lease.commit((self.preface or ()) + messages, agent)
+        self.preface, self.guarding = None, False
 
     def messages(self, under: Path) -> tuple[Message, ...]:
         """What later agents of this turn see of the calls under a path."""
@@ -65,16 +95,16 @@ class Journal:
 
 
 def transcript(
-    steps: dict[Path, Step],
+    steps: Mapping[Path, Step],
     audiences: Container[Audience] = ("history",),
     unfinished: str | None = INTERRUPTED,
-    waiting: Container[Path] = (),
+    declined: Container[Path] = (),
     rounds: Mapping[Path, Message] = {},
 ) -> tuple[Message, ...]:
     """The steps as a conversation, with each message's calls followed by their results.
 
-    A call with no result is said to be declined if it is `waiting`, and otherwise `unfinished`.
-    With `unfinished=None` it is left open.
+    A call with no result is said to be `unfinished`, unless it is among the `declined`. With
+    `unfinished=None` it is left open.
     """
     messages: list[Message] = []
     round: Path | None = None
@@ -96,8 +126,7 @@ def transcript(
             if (step := steps.get(at := (*path, index))) and isinstance(step.value, ToolResult):
                 results.append(step.value)
             elif unfinished is not None:
-                never_ran = at in waiting and (*at, HELD) not in steps
-                results.append(error_result(call, DECLINED if never_ran else unfinished))
+                results.append(unanswered(call, DECLINED if at in declined else unfinished))
         if results:
             messages.append(Message("tool", results))
     return tuple(messages)

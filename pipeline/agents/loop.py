@@ -1,147 +1,227 @@
 """The agent loop: ask the model, run the calls that it makes, and ask again."""
 
-from collections.abc import Mapping
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from itertools import count
-from operator import attrgetter
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import frozen
 from returns.result import Failure, Success
 
-from pipeline.agents.agent import Agent
-from pipeline.agents.calls import answer, answer_together
-from pipeline.agents.flow import rejection
+from pipeline.agents import drafts
+from pipeline.agents.agent import Delegate
+from pipeline.agents.plan import BoundAgent
 from pipeline.agents.template import render
-from pipeline.agents.turn import Frame, turn_of
+from pipeline.agents.turn import Frame, Turn, first_failure
+from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
-from pipeline.core.layer import Handler, Outcome, name_of
-from pipeline.runtime.models import Model, counted, routed
-from pipeline.values.events import TextChunk
-from pipeline.values.failures import InvalidInput, LimitExceeded
-from pipeline.values.ids import new_id
-from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.core.layer import Outcome
+from pipeline.runtime import Answered, Failed, Refused, Settled, Suspended, run_tool, unanswered
+from pipeline.stores.base import Transfer
+from pipeline.values.events import ToolFinished, ToolStarted
+from pipeline.values.failures import Crashed, HookError, InvalidInput, LimitExceeded, ToolError
+from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Path
-from pipeline.values.payloads import Handoff, ModelRequest, ModelResponse, Reply, Tool
+from pipeline.values.payloads import Handoff, ModelRequest, Reply, Tool
 
-_is_final = attrgetter("final")
+MAX_CALLS = 1000  # In one model message.
+_TRANSFERRED = "The conversation was handed over."
+
+# Runs the agent of that name as a tool, in a tool call's context.
+Delegating = Callable[[str, Context, ToolCall], Awaitable[Outcome[ToolResult]]]
 
 
 @frozen(eq=False, repr=False)
-class Kit:
-    """An agent with its stacks composed. `transfers` maps a tool's name to its target's."""
+class Conversation:
+    """One attempt of one agent. `ctx` is that of its `agent` stack."""
 
-    agent: Agent
-    model_name: str
-    output_schema: Mapping[str, Any] | None
-    offered: tuple[Tool, ...]
-    tools: Mapping[str, Tool]
-    transfers: Mapping[str, str]
-    model: Model
-    tool: Handler[ToolCall, ToolResult]
-    handoff: Handler[Handoff, Handoff]
+    turn: Turn
+    bound: BoundAgent
+    ctx: Context
+    frame: Frame
+    delegate: Delegating
 
+    async def converse(self, path: Path) -> Outcome[Reply]:
+        """What an agent does inside its `agent` stack."""
+        turn, bound, messages = self.turn, self.bound, self.frame.messages
+        name = bound.agent.name
+        for round in count():
+            here = (*path, round)
+            try:
+                tools = await self._listed() if bound.toolsets else bound.offered
+                asked = await self._ask(here, messages, tools)
+            except HookError as failure:
+                return Failure(failure)
+            if not isinstance(asked, Message):
+                return asked
+            message = asked
+            if not (calls := message.tool_calls):
+                break
+            messages += (message,)
+            if len(calls) == 1 and calls[0].name not in bound.transfers:
+                only = await self._answer((*here, 0), calls[0], messages, tools)
+                results = [only] if isinstance(only, ToolResult) else only
+            else:
+                results = await self._answer_together(here, calls, messages, tools)
+            if not isinstance(results, list):
+                return results
+            if transfer := turn.transfers.get(self.ctx.site.path):
+                return Success(
+                    Reply(agent_name=name, handoff=transfer.target, usage=turn.run.usage)
+                )
+            if final := [result for result in results if result.final]:
+                message = Message.model(final[0].text)
+                await self.ctx.send(TextChunk(message.text, name, f"{self.ctx.call_key}final/"))
+                break
+            turn.journal.rounds[here] = answered = Message("tool", results)
+            messages += (answered,)
+        return Success(Reply(message.text, message=message, agent_name=name, usage=turn.run.usage))
 
-async def converse(kit: Kit, ctx: Context, path: Path, frame: Frame) -> Outcome[Reply]:
-    """What an agent does inside its `agent` stack."""
-    turn, name, messages = turn_of(ctx), kit.agent.name, frame.messages
-    for round in count():
-        here = (*path, round)
-        asked = await _ask(kit, ctx, here, messages)
-        if not isinstance(asked, Message):
-            return asked
-        message = asked
-        if not (calls := message.tool_calls):
-            break
-        messages += (message,)
-        if len(calls) == 1 and calls[0].name not in kit.transfers:
-            only = await answer(kit, ctx, (*here, 0), calls[0])
-            results = [only] if isinstance(only, ToolResult) else only
-        else:
-            results = await answer_together(kit, ctx, here, calls, messages)
-        if not isinstance(results, list):
-            return results
-        if transfer := turn.transfers.get(ctx._path):
-            return Success(Reply(agent_name=name, handoff=transfer.target, usage=turn.usage))
-        if final := next(filter(_is_final, results), None):
-            message = Message.model(final.text)
-            speaker = Context(turn, turn.state, name, (*path, round + 1), ctx._channel)
-            await speaker.send(TextChunk(message.text))
-            break
-        turn.journal.rounds[here] = answered = Message("tool", results)
-        messages += (answered,)
-    return Success(Reply(message.text, message=message, agent_name=name, usage=turn.usage))
+    async def _listed(self) -> tuple[Tool, ...]:
+        listed = [tool for toolset in self.bound.toolsets for tool in await toolset.list_tools()]
+        tools = (*listed, *self.bound.offered)
+        for name, number in Counter(tool.name for tool in tools).items():
+            if number > 1:
+                advice = "Give its Toolset a `prefix`."
+                raise InvalidInput(
+                    f"{self.bound.agent.name} has two tools named {name!r}. {advice}"
+                )
+        return tools
 
-
-async def _ask(
-    kit: Kit, parent: Context, path: Path, messages: tuple[Message, ...]
-) -> Message | Outcome[Reply]:
-    """The model's next message, entered in the journal; or the failure that ends the agent."""
-    turn, agent = turn_of(parent), kit.agent
-    if turn.pause and isinstance(replayed := turn.journal.get(path), Message):
-        return replayed
-    turn.model_calls += 1
-    if turn.model_calls > (cap := turn.plan.limits.model_calls):
-        advice = "If that many are expected, raise Runner(max_model_calls=...)."
-        return Failure(LimitExceeded(f"The run reached its cap of {cap} model calls. {advice}"))
-    try:
-        instructions = render(agent.instructions, turn.state)
-    except InvalidInput as missing:
-        return Failure(missing)
-    request = ModelRequest(
-        messages,
-        instructions,
-        kit.offered,
-        kit.output_schema,
-        kit.model_name,
-        agent.settings,
-        agent.provider_tools,
-    )
-    ctx = Context(turn, turn.state, agent.name, path, parent._channel if turn.emit else None)
-    result = await kit.model(ctx, request)
-    if type(result) is not Success:
-        return turn.failed(result, ctx)  # type: ignore[no-any-return]
-    message: Message = result.unwrap().message
-    if message.role != "model":
-        message = evolve(message, role="model")
-    if not (calls := message.tool_calls):
+    async def _ask(
+        self, path: Path, messages: tuple[Message, ...], tools: tuple[Tool, ...]
+    ) -> Message | Outcome[Reply]:
+        """The model's next message, entered in the journal; or the failure that ends the agent."""
+        turn, bound, agent = self.turn, self.bound, self.bound.agent
+        if turn.pause and isinstance(replayed := turn.journal.get(path), Message):
+            return turn.drafts[path].message if path in turn.drafts else replayed
+        request = ModelRequest(
+            messages,
+            render(agent.instructions, turn.run.state),
+            tools,
+            bound.output_schema,
+            bound.model.name,
+            agent.settings,
+            agent.provider_tools,
+        )
+        outcome = await turn.run.model(request, bound.model, at=path, within=self.ctx)
+        if not isinstance(outcome, Answered):
+            return outcome.result
+        message = outcome.value.message
+        if message.tool_calls:
+            return await drafts.keep(turn, self.ctx, path, message, agent.name, outcome.site.key)
         turn.journal.note(path, message)
         return message
-    if len(calls) > 1 or not calls[0].id:
-        message = _with_ids(message)
-    # A layer round us that may rewrite text will see only the last message, so not this one's.
-    unseen = parent._channel is not turn.channel
-    await turn.journal.write(path, message.with_text("") if unseen else message)
-    return message
 
+    async def _answer_together(
+        self,
+        path: Path,
+        calls: Sequence[ToolCall],
+        seen: tuple[Message, ...],
+        tools: tuple[Tool, ...],
+    ) -> list[ToolResult] | Outcome[Any]:
+        """The results in order, or the failure that ends the agent.
 
-def caller(model: Any) -> Model:
-    """The innermost handler of an agent's `model` stack."""
-    name, route = name_of(model), routed(model)
+        Tools run at once, and none is cancelled for another's failure. A handoff waits for them.
+        """
+        if len(calls) > MAX_CALLS:
+            return Failure(LimitExceeded(f"The model made over {MAX_CALLS} calls in one message."))
+        async with asyncio.TaskGroup() as group:
+            tasks = {
+                index: group.create_task(self._answer((*path, index), call, seen, tools))
+                for index, call in enumerate(calls)
+                if call.name not in self.bound.transfers
+            }
+        results: list[Any] = [
+            tasks[index].result() if index in tasks else _transferred(call)
+            for index, call in enumerate(calls)
+        ]
+        if (failure := first_failure(results)) is not None:
+            return failure
+        for index, call in enumerate(calls):
+            if index not in tasks:
+                messages = (*seen, Message("tool", results))
+                results[index] = result = await self._answer((*path, index), call, messages, tools)
+                if not isinstance(result, ToolResult):
+                    return result
+        return results
 
-    async def call(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
-        turn = turn_of(ctx)
-        if turn.pause and (refusal := rejection(ctx)) is not None:
-            return refusal
-        result: Outcome[ModelResponse]
-        if turn.pause and (held := turn.held(ctx._path, request)):
-            result = Success(ModelResponse(held))
+    async def _answer(
+        self, path: Path, call: ToolCall, seen: tuple[Message, ...], tools: tuple[Tool, ...]
+    ) -> ToolResult | Outcome[Any]:
+        """One call's stored result, or the failure that ends the agent."""
+        turn = self.turn
+        if turn.pause and isinstance(finished := turn.journal.get(path), ToolResult):
+            if transferred := turn.journal.get((*path, 0)):
+                turn.transfers[self.ctx.site.path] = transferred
+            return finished
+        outcome: Settled[ToolResult]
+        if call.name not in self.bound.transfers:
+            listed = tools if self.bound.toolsets else None
+            outcome = await turn.run.tool(
+                call, self._start, tools=listed, history=seen, at=path, within=self.ctx
+            )
+        elif self.ctx.site.path in turn.transfers:
+            result = unanswered(call, ToolError("Only one handoff can be made at a time."))
+            await turn.journal.write(path, result)
+            return result
         else:
-            earlier = len(turn.spends)
-            result = counted(await route(ctx, request), name, turn, earlier)
-        if type(result) is Success:
-            turn.answers[ctx._path] = request, result
-        return result
+            outcome = await self._hand_off(path, call, seen)
+        match outcome:
+            case Answered(ToolResult() as result) | Refused(ToolResult() as result):
+                if result.ends_loop and self.frame.loop:
+                    turn.loops_ended.add(self.frame.loop)
+                await turn.journal.write(path, result)
+                return result
+            case Suspended():
+                pass
+            case Failed(InvalidInput(point=None)):
+                pass  # The pause is another agent's, and must stay as it is.
+            case _:
+                await turn.journal.write(path, unanswered(call, outcome.result.failure()))
+        return outcome.result
 
-    call.__name__ = name
-    return call
+    async def _start(self, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+        """The innermost handler of the `tool` stack."""
+        turn, ok = self.turn, False
+        if ctx.tool is None:
+            return await run_tool(ctx, call)
+        emit = None if ctx.delegated else turn.emit
+        if emit:
+            await resolved(emit(ToolStarted(call.name, call.id, ctx.agent_name)))
+        if turn.journal.guarding:
+            await turn.journal.open()
+        turn.tool_started = True
+        handler = ctx.tool.handler
+        run = partial(self.delegate, handler.agent.name) if type(handler) is Delegate else run_tool
+        try:
+            result = await run(ctx, call)
+            ok = type(result) is Success
+            return result
+        finally:
+            if emit:
+                emit(ToolFinished(call.name, call.id, ctx.agent_name, ok))
+
+    async def _hand_off(
+        self, path: Path, call: ToolCall, messages: tuple[Message, ...]
+    ) -> Settled[ToolResult]:
+        turn = self.turn
+        asked = Handoff(self.bound.agent.name, self.bound.transfers[call.name], messages)
+        outcome: Settled[Any] = await turn.run.handoff(asked, call=call, at=path, within=self.ctx)
+        if not (isinstance(outcome, Answered) and isinstance(handoff := outcome.value, Handoff)):
+            return outcome
+        if handoff.target not in turn.plan.agents:
+            known = ", ".join(turn.plan.agents)
+            message = f"A handoff was redirected to {handoff.target!r}. The agents are {known}."
+            crash = Crashed(message, layer="handoff")
+            return Failed(crash, Failure(crash), outcome.site)
+        edited = None if handoff.messages == messages else handoff.messages
+        turn.transfers[self.ctx.site.path] = made = Transfer(handoff.target, edited)
+        turn.journal.note((*path, 0), made)
+        return Answered(_transferred(call), outcome.result, outcome.site)
 
 
-def _with_ids(message: Message) -> Message:
-    """The message with an id of its own on each call."""
-    taken, parts = {""}, []
-    for part in message.parts:
-        if isinstance(part, ToolCall):
-            part = evolve(part, id=f"call_{new_id()}") if part.id in taken else part
-            taken.add(part.id)
-        parts.append(part)
-    return Message(message.role, parts, provider=message.provider)
+def _transferred(call: ToolCall) -> ToolResult:
+    return ToolResult(_TRANSFERRED, name=call.name, call_id=call.id)

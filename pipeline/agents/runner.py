@@ -1,54 +1,43 @@
 """The way in: runs turns of an agent on sessions in a store."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from importlib import import_module
+from datetime import datetime
 from typing import Any, Self, TypedDict, Unpack
 
-from attrs import frozen
-from returns.result import Failure, Success
+from returns.result import Failure
 
-from pipeline.agents import closing, opening
-from pipeline.agents.agent import BaseAgent, as_hooks
-from pipeline.agents.journal import transcript
-from pipeline.agents.plan import Limits, Plan, build, resolve
-from pipeline.agents.turn import Emit, Turn
-from pipeline.core.blocking import run_blocking
-from pipeline.core.channel import Channel
-from pipeline.core.context import Context
+from pipeline.agents.agent import BaseAgent
+from pipeline.agents.inputs import checked_id, user_message
+from pipeline.agents.plan import plan_for
+from pipeline.agents.session import Session, Sitting, session_of, unexpired
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Outcome
-from pipeline.runtime.services import CredentialStore
-from pipeline.runtime.streams import events
+from pipeline.runtime import Emit, events, run_blocking
+from pipeline.runtime.pauses import Decisions
+from pipeline.runtime.runtime import as_hooks
+from pipeline.runtime.services import NOBODY, CredentialStore, credentials_key, ownerless
 from pipeline.stores import Store, open_store
 from pipeline.stores.memory import MemoryCredentials
+from pipeline.values import clock
 from pipeline.values.display import Drawn
-from pipeline.values.effects import Set, visible
 from pipeline.values.events import Event
-from pipeline.values.failures import HookError, StoreError, amended
+from pipeline.values.failures import HookError, InvalidInput, StoreError
+from pipeline.values.ids import new_id
 from pipeline.values.messages import Message
-from pipeline.values.pauses import Decision, Pending, Provide
+from pipeline.values.pauses import Pending
 from pipeline.values.payloads import Reply
+from pipeline.values.storage import SessionKey
 
 DEFAULT = "default"
-Decisions = Mapping[str, Decision | Provide]
-
-
-@frozen
-class Session(Drawn):
-    """A session as it stands. In a turn that is paused or under way, some calls have no result."""
-
-    messages: tuple[Message, ...]
-    state: Mapping[str, Any]
-    pending: tuple[Pending, ...]
 
 
 class TurnOptions(TypedDict, total=False):
     """The keywords of every way to run or resume a turn. `Runner.run` explains them."""
 
-    user_id: str
-    session_id: str
+    user_id: str | None
+    session_id: str | None
     state: Mapping[str, Any] | None
     deps: Any
     trace: bool
@@ -64,7 +53,8 @@ class Runner(Drawn):
     """Runs an agent. Its `hooks` are outermost, and reach every agent that takes part.
 
     `store` is a store or a URL, and in memory by default. `app` keeps one tenant's sessions,
-    caches and limits from another's. The two caps are per run.
+    caches and limits from another's. The two caps count a whole turn, across its pauses. With
+    `keep_refused`, refused turns are stored apart from the history, for `backtest`.
     """
 
     def __init__(
@@ -77,34 +67,37 @@ class Runner(Drawn):
         credentials: CredentialStore | None = None,
         max_model_calls: int = 50,
         max_handoffs: int = 10,
+        keep_refused: bool = False,
     ) -> None:
         if not isinstance(agent, BaseAgent):
             raise TypeError(f"A Runner takes an Agent or a workflow, not a {type(agent).__name__}.")
         if max_model_calls < 1 or max_handoffs < 0:
             raise ValueError("max_model_calls must be 1 or more, and max_handoffs 0 or more.")
-        self._hooks = as_hooks(hooks)
-        self._plan = build(*resolve(agent, self._hooks), Limits(max_model_calls, max_handoffs))
-        self._traced: list[Plan] = []  # Composed on first use, so tracing costs nothing when off.
-        self._app = opening.session_key(app, DEFAULT, DEFAULT).app
-        self._store = open_store(store)
+        self.plan = plan_for(agent, as_hooks(hooks), max_model_calls, max_handoffs)
+        self.agent, self.hooks = agent, self.plan.runtime.hooks
+        self.app, self.store = checked_id("app", app or ""), open_store(store)
         self._credentials = credentials or MemoryCredentials()
+        self._keep_refused = keep_refused
 
     def __repr__(self) -> str:
-        return f"Runner({self._plan.agents[self._plan.root]!r}, app={self._app!r})"
+        return f"Runner({self.agent!r}, app={self.app!r})"
 
     def with_app(self, app: str) -> Self:
         """A view for another tenant, which shares this runner's stacks and connections."""
         view = copy(self)
-        view._app = opening.session_key(app, DEFAULT, DEFAULT).app
+        view.app = checked_id("app", app or "")
         return view
 
     async def run(self, message: Message | str, **options: Unpack[RunOptions]) -> Outcome[Reply]:
         """Run one turn. A refusal or a pause is a `Reply` too; see its `status`.
 
+        With neither id, the run is a conversation of its own, kept only while it is paused.
+
         Args:
             message: What the user says.
-            user_id: Whose session, `user:` state and cache entries these are. "default" if omitted.
-            session_id: Which of that user's conversations to go on with. "default" if omitted.
+            user_id: Whose `user:` state, credentials and cache entries these are. If it is left
+                out, they are the session's.
+            session_id: Which conversation to go on with. For a user, "default" if left out.
             state: Values to set before any layer runs.
             deps: Any object of yours, for `ctx.deps`.
             history: The first messages of a new session.
@@ -123,7 +116,10 @@ class Runner(Drawn):
         return events(lambda emit: self._take(message, None, emit, **options))
 
     async def resume(self, decisions: Decisions, **options: Unpack[TurnOptions]) -> Outcome[Reply]:
-        """Go on with a paused turn. `decisions` has an answer for any or all `Pending.id`s."""
+        """Go on with a paused turn. `decisions` has an answer for any or all `Pending.id`s.
+
+        The ids find the session. A `user_id` or `session_id`, if you give one, must be its own.
+        """
         return await self._take("", {**decisions}, None, **options)
 
     def resume_sync(self, decisions: Decisions, **options: Unpack[TurnOptions]) -> Outcome[Reply]:
@@ -142,8 +138,8 @@ class Runner(Drawn):
         decisions: Decisions | None,
         emit: Emit | None,
         *,
-        user_id: str = DEFAULT,
-        session_id: str = DEFAULT,
+        user_id: str | None = None,
+        session_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
         history: Sequence[Message] = (),
@@ -153,96 +149,158 @@ class Runner(Drawn):
         if unknown:
             known = ", ".join(RunOptions.__annotations__)
             raise TypeError(f"A run has no option {next(iter(unknown))!r}. It takes {known}.")
-        key = opening.session_key(self._app, user_id, session_id)
+        id, saved, run, recorder = new_id(), None, None, None
         try:
-            message = opening.user_message(given) if decisions is None else None
-            effects = [Set(*item) for item in state.items()] if state else None
-            lease = await self._store.lease(key)
+            if decisions is None:
+                message, key = user_message(given), self._key(user_id, session_id, id)
+                user = user_id or ""
+            else:
+                key = await self._paused_key(decisions, user_id or None, session_id or None)
+            lease = await self.store.lease(key)
         except HookError as failure:
             return Failure(failure)
-        turn = Turn(key, self._store, lease.stored.state, deps)
+        sitting = Sitting(self.plan, lease, self._keep_refused)
+        if trace:
+            from pipeline.tracing.recorder import Recorder
+
+            recorder = Recorder()
         try:
-            turn.lease, turn.credentials = lease, self._credentials
-            turn.plan = self._traced_plan() if trace else self._plan
-            turn.agents = turn.plan.agents
-            if emit:
-                turn.emit, turn.channel = emit, Channel(emit)
-            if message is None:
-                message = await opening.resume(turn, decisions or {})
-            else:
-                await opening.begin(turn, history)
-            if effects:
-                await turn.apply(effects)
-            result = await (
-                _tracing().traced(turn, _play, message) if trace else _play(turn, message)
+            if decisions is not None:
+                saved, pause = sitting.saved(), lease.stored.pause
+                assert pause is not None
+                message, user = pause.message, next(iter(pause.waiting.values())).user_id
+                state = {**saved["temp_outputs"], **(state or {})}
+            run = self.plan.runtime.begin(
+                app=self.app,
+                user_id=user,
+                session_id=key.session_id,
+                id=id,
+                state=state or {},
+                deps=deps,
+                send=emit,
+                services=self.store,
+                stored=lease.stored.state,
+                credentials=self._credentials,
+                saved=saved and saved["run"],
+                decisions=decisions or {},
+                watcher=recorder,
             )
+            turn = sitting.resume(run, emit, saved) if saved else sitting.begin(run, emit, history)
+            result = await sitting.play(turn, message)
         except HookError as failure:
             result = Failure(failure)
         finally:
             await lease.release()
-        if type(result) is Failure:
-            return Failure(amended(result.failure(), usage=turn.usage))
-        return result
+            if run and run.anonymous and not sitting.paused:
+                with suppress(StoreError):  # The turn is over, and `prune` finds what is left.
+                    await self._delete(key)
+        if run and isinstance(result, Failure):
+            result = Failure(result.failure().replace(usage=run.usage))
+        return recorder.attached(result, run) if recorder and run else result
 
-    def _traced_plan(self) -> Plan:
-        if not self._traced:
-            plan = self._plan
-            self._traced.append(build(plan.agents, plan.hooks, plan.limits, _tracing().compose))
-        return self._traced[0]
+    def _key(self, user_id: str | None, session_id: str | None, otherwise: str = "") -> SessionKey:
+        user, session = checked_id("user_id", user_id), checked_id("session_id", session_id)
+        if not (user or session or otherwise):
+            raise ValueError(
+                "Give a `user_id` or a `session_id`. A run with neither keeps nothing."
+            )
+        return SessionKey(self.app, user or NOBODY, session or (DEFAULT if user else otherwise))
 
-    async def session(self, *, user_id: str = DEFAULT, session_id: str = DEFAULT) -> Session:
+    async def _paused_key(
+        self, decisions: Decisions, user_id: str | None, session_id: str | None
+    ) -> SessionKey:
+        if decisions and not (user_id and session_id):
+            found = await self.store.find_pending(self.app, next(iter(decisions)))
+            if (
+                found
+                and user_id in (None, found.user_id)
+                and session_id in (None, found.session_id)
+            ):
+                return found
+        if not (user_id or session_id):
+            raise InvalidInput(
+                "Nothing is pending under that id. It was decided already, or declined by a newer "
+                "message, or it belongs to another app."
+            )
+        return self._key(user_id, session_id)
+
+    # Looking after sessions
+
+    async def session(
+        self, *, user_id: str | None = None, session_id: str | None = None
+    ) -> Session:
         """A session's messages, state and pending calls. One that does not exist is empty."""
-        stored = await self._store.load(opening.session_key(self._app, user_id, session_id))
-        current = transcript({step.path: step for step in stored.journal}, unfinished=None)
-        pending = tuple(stored.pause.waiting.values()) if stored.pause else ()
-        return Session(stored.messages + current, visible(stored.state), pending)
+        key = self._key(user_id or None, session_id)
+        stored = await self.store.load(key)
+        if not user_id:
+            stored = stored._replace(state=ownerless(stored.state))
+        return session_of(stored, user_id or "", key.session_id)
 
-    async def sessions(self, *, user_id: str = DEFAULT) -> list[str]:
-        """The ids of a user's sessions, sorted."""
-        return await self._store.sessions(*opening.session_key(self._app, user_id, DEFAULT)[:2])
+    async def sessions(self, *, user_id: str | None = None) -> list[str]:
+        """The ids of a user's sessions, or of those with no user, sorted."""
+        return await self.store.sessions(self.app, checked_id("user_id", user_id) or NOBODY)
+
+    async def all_sessions(
+        self, *, since: datetime | float | None = None
+    ) -> AsyncIterator[Session]:
+        """Every user's sessions, or those last used at or after `since`, a few at a time."""
+        seconds = since.timestamp() if isinstance(since, datetime) else since
+        async for key, stored in self.store.all_sessions(self.app, seconds):
+            yield session_of(stored, key.user_id, key.session_id)
 
     async def pending(self) -> list[Pending]:
         """What waits for a person, in every session of this app, the oldest first."""
-        return await self._store.pending(self._app)
+        return unexpired(await self.store.pending(self.app))
 
-    async def delete_session(self, *, user_id: str = DEFAULT, session_id: str) -> None:
+    async def delete_session(self, *, user_id: str | None = None, session_id: str) -> None:
         """Remove a session with its state, artifacts and memory."""
-        await self._store.delete_session(opening.session_key(self._app, user_id, session_id))
+        await self._delete(self._key(user_id or None, session_id or ""))
+
+    async def _delete(self, key: SessionKey) -> None:
+        await self.store.delete_session(key)
+        await self._forget_secrets(key)
+
+    async def _forget_secrets(self, key: SessionKey) -> None:
+        if key.user_id == NOBODY:
+            await self._credentials.delete_user(*credentials_key(key._replace(user_id="")))
 
     async def delete_user(self, *, user_id: str) -> None:
-        """Remove a user's sessions, state, artifacts, memory and credentials."""
-        app, user_id, _ = opening.session_key(self._app, user_id, DEFAULT)
-        await self._store.delete_user(app, user_id)
-        await self._credentials.delete_user(app, user_id)
+        """Remove a user's sessions, state, artifacts, credentials, cache entries and counts."""
+        user_id = checked_id("user_id", user_id or "")
+        await self.store.delete_user(self.app, user_id)
+        await self._credentials.delete_user(self.app, user_id)
+        await self.plan.runtime.forget(self.app, user_id)
+
+    async def export_user(self, *, user_id: str) -> dict[str, Any]:
+        """All that is kept about a user, but for their credentials, as JSON data."""
+        user_id = checked_id("user_id", user_id or "")
+        stored = await self.store.export_user(self.app, user_id)
+        layers = await self.plan.runtime.export(self.app, user_id)
+        return {"app": self.app, "user_id": user_id, **stored, "layers": layers}
+
+    async def prune(self, *, older_than: float) -> int:
+        """Remove the sessions that were last used over that many seconds ago, and count them.
+
+        `user:` and `app:` state stays, and so does any session that a run has just now.
+        """
+        if isinstance(older_than, bool) or not (
+            isinstance(older_than, int | float) and older_than >= 0
+        ):
+            raise ValueError("`older_than` must be a number of seconds, 0 or more.")
+        pruned = await self.store.prune(self.app, clock.now() - older_than)
+        for key in pruned:
+            await self._forget_secrets(key)
+        return len(pruned)
 
     async def aclose(self) -> None:
-        """Close the store's connections. It is optional: an open runner never blocks exit."""
-        await self._store.aclose()
+        """Close the store and any toolsets. It is optional: an open runner never blocks exit."""
+        for bound in self.plan.bound.values():
+            for toolset in bound.toolsets:
+                await toolset.aclose()
+        await self.store.aclose()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-
-async def _play(turn: Turn, message: Message) -> Outcome[Reply]:
-    ctx = Context(turn, turn.state, turn.first_agent, (), turn.channel)
-    try:
-        result = await turn.plan.run(ctx, message)
-    except BaseException as stop:
-        # If this write fails or cannot be awaited, the next run settles the journal instead.
-        if not isinstance(stop, GeneratorExit):
-            with suppress(StoreError):
-                await closing.abandon(turn)
-        raise
-    try:
-        if type(result) is Success:
-            return await closing.replied(turn, result)
-        return await closing.stopped(turn, ctx, message, result)
-    except HookError as failure:
-        return Failure(failure)
-
-
-def _tracing() -> Any:
-    return import_module("pipeline.explore.recorder")

@@ -11,7 +11,8 @@ from attrs import evolve
 from returns.result import Failure
 
 from pipeline import Cancelled, Context, Crashed, HookWarning, Paused, StoreError, ToolCall
-from pipeline.core.layer import Handler, Layer, Outcome, Point, describe, name_of, streaming
+from pipeline.core.layer import Handler, Layer, Outcome, describe, name_of, streaming
+from pipeline.values.verdicts import Point
 
 logger = logging.getLogger("pipeline.callbacks")
 

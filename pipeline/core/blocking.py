@@ -1,22 +1,25 @@
-"""Lets plain `def` code take part: a context that blocks, tools on a thread, callers on a loop."""
+"""Lets plain `def` code take part: a context that blocks, and callers with no event loop.
+
+A plain layer runs in its caller's task, on a greenlet that waits where it would await.
+"""
 
 import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent import futures
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
-from functools import cache
+from functools import cache, partial
 from inspect import isawaitable, iscoroutinefunction
+from time import monotonic
 from typing import Any, TypeVar
 
+from greenlet import getcurrent, greenlet
+
 from pipeline.core.context import Context
+from pipeline.core.site import Redaction
 
 T = TypeVar("T")
-MAX_TOOL_THREADS = 64
-# A tool may block on a run of its own, whose tools must not wait for that tool's thread.
-_nesting = ContextVar("hookstack_thread_nesting", default=0)
+STALL = 0.001  # Seconds. A layer that takes longer has kept the loop from its timers.
 
 
 def is_async(fn: object) -> bool:
@@ -29,53 +32,87 @@ async def resolved(value: T | Awaitable[T]) -> T:
     return await value if isawaitable(value) else value
 
 
+class _Bridge(greenlet):
+    pass
+
+
+def wait(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """In a function that `on_greenlet` called, block until the coroutine gives its value."""
+    current = getcurrent()
+    if isinstance(current, _Bridge) and current.parent is not None:
+        return current.parent.switch(coroutine)
+    return coroutine  # A plain `def` handed us on to async code, which awaits for itself.
+
+
+async def on_greenlet(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn` in this task, awaiting on its behalf whatever it passes to `wait`."""
+    bridge = _Bridge(fn)
+    bridge.gr_context = getcurrent().gr_context
+    began, value = monotonic(), bridge.switch(*args)
+    while not bridge.dead:
+        try:
+            if monotonic() - began > STALL:
+                await asyncio.sleep(1e-9)  # So that a timeout that is due fires before a tool runs.
+            outcome = await value
+        except BaseException as error:
+            if asyncio.iscoroutine(value):
+                value.close()
+            began, value = monotonic(), bridge.throw(error)
+        else:
+            began, value = monotonic(), bridge.switch(outcome)
+    return await resolved(value)
+
+
 class BlockingContext:
     """The `ctx` of a plain `def` layer or tool: the same members, with nothing to await."""
 
-    __slots__ = ("_ctx", "_wait")
+    __slots__ = ("awaiting", "wait")
 
-    def __init__(self, ctx: Context, wait: Callable[[Any], Any]) -> None:
-        self._ctx = ctx
-        self._wait = wait
+    def __init__(self, ctx: Context, wait: Callable[[Any], Any] = wait) -> None:
+        self.awaiting = ctx  # The context that async code would have been given.
+        self.wait = wait
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self._ctx, name)
+        member = getattr(self.awaiting, name)
         if not callable(getattr(Context, name, None)):
             return member
 
         def method(*args: Any, **kwargs: Any) -> Any:
             value = member(*args, **kwargs)
-            value = self._wait(value) if isawaitable(value) else value
-            return BlockingContext(value, self._wait) if isinstance(value, Context) else value
+            value = self.wait(value) if isawaitable(value) else value
+            return BlockingContext(value, self.wait) if isinstance(value, Context) else value
 
         return method
 
     def with_send(self, send: Callable[..., Any]) -> "BlockingContext":
         """As `Context.with_send`, for a `send` that is a plain function too."""
-        from pipeline.core.bridge import on_greenlet
+        return BlockingContext(self.awaiting.with_send(partial(on_greenlet, send)), self.wait)
 
-        wrapped = self._ctx.with_send(lambda chunk: on_greenlet(send, chunk))
-        return BlockingContext(wrapped, self._wait)
+    def with_redaction(
+        self, redaction: Redaction, send: Callable[..., Any] | None = None
+    ) -> "BlockingContext":
+        """As `Context.with_redaction`, likewise."""
+        bridged = send and partial(on_greenlet, send)
+        return BlockingContext(self.awaiting.with_redaction(redaction, bridged), self.wait)
 
 
-async def on_thread(fn: Callable[[BlockingContext], Any], ctx: Context) -> Any:
-    """Call `fn` off the event loop. Cancelling stops the wait, but cannot stop the thread."""
-    loop = asyncio.get_running_loop()
+def as_async(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    """A user's function of `(ctx, ...)`, to be awaited. A plain `def` gets a `ctx` that blocks."""
+    if is_async(fn):
+        return fn
+    return lambda ctx, *args: on_greenlet(fn, BlockingContext(ctx), *args)
 
-    def wait(coroutine: Coroutine[Any, Any, Any]) -> Any:
-        if asyncio._get_running_loop() is loop:
-            return coroutine
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
-    def call() -> Any:
-        _nesting.set(_nesting.get() + 1)
-        try:
-            return fn(BlockingContext(ctx, wait))
-        except (StopIteration, SystemExit) as error:  # Either would break the event loop.
-            raise RuntimeError(f"The function raised {type(error).__name__}.") from error
+def bridged(layer: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    """An async layer that runs a plain `def` one, whose `next` and `ctx` block."""
 
-    threads = _threads(_nesting.get())
-    return await resolved(await loop.run_in_executor(threads, copy_context().run, call))
+    def run(ctx: Context, payload: Any, next: Callable[..., Any]) -> Awaitable[Any]:
+        def blocking_next(ctx: BlockingContext | Context, payload: Any) -> Any:
+            return wait(next(ctx.awaiting if isinstance(ctx, BlockingContext) else ctx, payload))
+
+        return on_greenlet(layer, BlockingContext(ctx), payload, blocking_next)
+
+    return run
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -108,12 +145,5 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-@cache
-def _threads(nesting: int) -> futures.Executor:
-    # The loop's own pool is sized for CPU work, and would queue tools that only wait.
-    return futures.ThreadPoolExecutor(MAX_TOOL_THREADS, "hookstack-tool")
-
-
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_background_loop.cache_clear)
-    os.register_at_fork(after_in_child=_threads.cache_clear)

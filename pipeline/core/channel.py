@@ -4,20 +4,25 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from pipeline.values.events import TextChunk
+from pipeline.values.messages import TextChunk
 
 # What it returns is awaited, unless that is `None`.
 Send: TypeAlias = Callable[[TextChunk], Awaitable[None] | None]
 
 
 class Channel:
-    """`sent` holds the pieces of each message. A message's id extends its agent call's id."""
+    """`sent` holds the pieces of each message. A message's id extends its agent call's id.
 
-    __slots__ = ("forward", "sent")
+    With no `forward`, chunks go nowhere. Whole messages may still leave by the `outlet`, once the
+    context's redactions have been applied to them.
+    """
 
-    def __init__(self, forward: Send | None) -> None:
-        self.forward = forward
+    __slots__ = ("closed", "forward", "outlet", "sent")
+
+    def __init__(self, forward: Send | None, outlet: "Channel | None" = None) -> None:
+        self.forward, self.outlet = forward, outlet
         self.sent: defaultdict[str, list[str]] = defaultdict(list)
+        self.closed: set[str] = set()  # The ids of messages that a reply cannot be the rest of.
 
     def text(self, message_id: str) -> str:
         """All that was sent of one message."""
@@ -29,7 +34,3 @@ class Channel:
     def within(self, call_id: str) -> list[str]:
         """The ids of the messages sent by this call or by calls inside it, oldest first."""
         return [id for id in self.sent if id.startswith(call_id)]
-
-
-# An unstreamed run starts with this channel, which lets it tell whether some layer has muted it.
-UNHEARD = Channel(None)

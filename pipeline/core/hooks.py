@@ -1,31 +1,35 @@
 """A stack for each hook point, checked for layers in the wrong place or order."""
 
-import warnings
-from collections.abc import Iterable, Iterator
-from itertools import product
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from attrs import frozen
 
-from pipeline.core.layer import POINTS, Layer, Middleware, P, Point, R
-from pipeline.core.stack import Stack
+from pipeline.core.layer import Middleware, P, R
+from pipeline.core.order import order_problems, refuse
+from pipeline.core.stack import Stack, anchor, check_known
 from pipeline.values.display import Drawn
-from pipeline.values.failures import HookWarning
 from pipeline.values.messages import Message, ToolCall, ToolResult
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
+from pipeline.values.verdicts import POINTS, Point
 
 Layers: TypeAlias = Iterable[Middleware[P, R]]
 
 
 @frozen(init=False, repr=False)
 class Hooks(Drawn):
-    """The layers at each hook point. In `a + b`, those of `a` are outermost."""
+    """The layers at each hook point. In `a + b`, those of `a` are outermost.
+
+    A set-up that would defeat a layer raises `ValueError`. `waive` lists the refusals that you
+    have read and do not want, by the names that their messages give.
+    """
 
     run: Stack[Message, Reply]
     agent: Stack[AgentCall, Reply]
     model: Stack[ModelRequest, ModelResponse]
     tool: Stack[ToolCall, ToolResult]
     handoff: Stack[Handoff, Handoff]
+    waive: frozenset[str]
 
     def __init__(
         self,
@@ -35,93 +39,87 @@ class Hooks(Drawn):
         model: Layers[ModelRequest, ModelResponse] = (),
         tool: Layers[ToolCall, ToolResult] = (),
         handoff: Layers[Handoff, Handoff] = (),
+        waive: Iterable[str] = (),
     ) -> None:
         given: tuple[Layers[Any, Any], ...] = (run, agent, model, tool, handoff)
         for point, layers in zip(POINTS, given, strict=True):
             object.__setattr__(self, point, _stack(point, layers))
-        _warn(order_problems(self))
+        if isinstance(waive, str):
+            raise TypeError(f"`waive` takes a list, such as [{waive!r}].")
+        object.__setattr__(self, "waive", frozenset(waive))
+        refuse(order_problems(self.stacks), self.waive)
+
+    @property
+    def stacks(self) -> Mapping[Point, Stack[Any, Any]]:
+        """Each point's stack."""
+        return {point: getattr(self, point) for point in POINTS}
+
+    def map(self, edit: Callable[[Point, Stack[Any, Any]], Layers[Any, Any]]) -> "Hooks":
+        """Hooks with `edit(point, stack)` in place of each stack."""
+        stacks = {str(point): edit(point, stack) for point, stack in self.stacks.items()}
+        return Hooks(**stacks, waive=self.waive)
 
     def __add__(self, other: "Hooks") -> "Hooks":
         if not isinstance(other, Hooks):
             return NotImplemented
-        joined = join(self, other)
-        known = order_problems(self) + order_problems(other)
-        _warn(problem for problem in order_problems(joined) if problem not in known)
-        return joined
+        stacks = {str(point): own + other.stacks[point] for point, own in self.stacks.items()}
+        return Hooks(**stacks, waive=self.waive | other.waive)
 
     def __repr__(self) -> str:
-        stacks = (f"{point}={list(stack)}" for point, stack in stacks_of(self).items() if stack)
+        stacks = (f"{point}={list(stack)}" for point, stack in self.stacks.items() if stack)
         return f"Hooks({', '.join(stacks)})"
 
+    def without(self, name: str) -> "Hooks":
+        """The hooks with no layer of this name, on any stack."""
+        return self._edited(name, lambda _, stack: stack.without(name))
 
-def stacks_of(hooks: Hooks) -> dict[Point, Stack[Any, Any]]:
-    """Each point's stack."""
-    return {point: getattr(hooks, point) for point in POINTS}
+    def replace(self, name: str, layer: "Middleware[Any, Any] | Hooks") -> "Hooks":
+        """The hooks with `layer` in place of each one of this name."""
+        return self._edited(name, lambda point, own: own.replace(name, _at(point, layer)), layer)
+
+    def insert(
+        self,
+        layer: "Middleware[Any, Any] | Hooks",
+        *,
+        before: str | None = None,
+        after: str | None = None,
+    ) -> "Hooks":
+        """The hooks with `layer` beside the named one, on each stack that has the name."""
+        return self._edited(
+            anchor(before, after),
+            lambda point, stack: stack.insert(_at(point, layer), before=before, after=after),
+            layer,
+        )
+
+    def _edited(
+        self,
+        name: str,
+        edit: Callable[[Point, Stack[Any, Any]], Stack[Any, Any]],
+        added: object = None,
+    ) -> "Hooks":
+        check_known(name, sorted({own for stack in self.stacks.values() for own in stack.names}))
+        for point, stack in added.stacks.items() if isinstance(added, Hooks) else ():
+            if stack and name not in self.stacks[point].names:
+                raise ValueError(
+                    f"{stack.names[0]} goes on the `{point}` stack, which has no {name!r} to place "
+                    "it by. Join the hooks with +, or edit one stack at a time."
+                )
+        return self.map(lambda point, stack: edit(point, stack) if name in stack.names else stack)
 
 
-def join(outer: Hooks, inner: Hooks) -> Hooks:
-    """`outer + inner`, with no warnings."""
-    joined = object.__new__(Hooks)
-    for point, stack in stacks_of(outer).items():
-        object.__setattr__(joined, point, stack + getattr(inner, point))
-    return joined
+def _at(point: Point, layer: Middleware[Any, Any] | Hooks) -> Middleware[Any, Any]:
+    return layer.stacks[point] if isinstance(layer, Hooks) else layer
 
 
 def _stack(point: Point, layers: Layers[P, R]) -> Stack[P, R]:
     if not isinstance(layers, Iterable):
         raise TypeError(f"Hooks({point}=...) takes a list of layers. Put it in [brackets].")
-    stack = Stack(*layers)
+    stack = layers if isinstance(layers, Stack) else Stack(*layers)
     for layer in stack:
         if point not in layer.points:
             fits = " or ".join(f"`{fit}`" for fit in layer.points)
             raise TypeError(f"{layer!r} cannot go on the `{point}` stack. Move it to {fits}.")
     return stack
-
-
-def leaves(layers: Iterable[Layer[Any, Any]]) -> Iterator[Layer[Any, Any]]:
-    """The layers in order, with `when` and `fail_open` replaced by what they hold."""
-    for layer in layers:
-        yield from leaves(layer.parts) if layer.parts else [layer]
-
-
-def misordered(stack: Stack[Any, Any], point: Point | None = None) -> list[str]:
-    """Each case of a layer that is outside one which it declared it must be inside."""
-    layers = list(leaves(stack))
-    problems = (
-        f"{problem} List {inner.name} before {outer.name}."
-        for index, outer in enumerate(layers)
-        for inner in layers[index + 1 :]
-        for problem in _objections(outer, inner, ("", "*:", f"{point}:"))
-    )
-    return list(dict.fromkeys(problems))
-
-
-def order_problems(hooks: Hooks) -> list[str]:
-    """What is misordered on each stack, and between a stack and those that run inside it."""
-    stacks, problems = stacks_of(hooks), []
-    for point, stack in stacks.items():
-        found = misordered(stack, point)
-        for within in POINTS[POINTS.index(point) + 1 :] if point in ("run", "agent") else ():
-            found += [
-                f"{problem} Move {outer.name} to the `{within}` stack, after {inner.name}."
-                for outer, inner in product(leaves(stack), leaves(stacks[within]))
-                for problem in _objections(outer, inner, ("*:",))
-            ]
-        problems += [f"On the `{point}` stack, {problem}" for problem in found]
-    return list(dict.fromkeys(problems))
-
-
-def _objections(
-    outer: Layer[Any, Any], inner: Layer[Any, Any], prefixes: Iterable[str]
-) -> Iterator[str]:
-    for prefix, role in product(prefixes, (inner.name, *inner.roles)):
-        if (reason := outer.inside.get(prefix + role)) is not None:
-            yield f"{outer.name} is outside {inner.name}: {reason.rstrip('.')}."
-
-
-def _warn(problems: Iterable[str]) -> None:
-    for problem in problems:
-        warnings.warn(problem, HookWarning, stacklevel=3)
 
 
 NO_HOOKS = Hooks()

@@ -1,18 +1,21 @@
 """The shape of a middleware, and what one may declare about itself."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
 from inspect import signature
-from typing import Any, Generic, Literal, TypeAlias, get_args
+from typing import Any, Generic, Protocol, TypeAlias
+from unicodedata import normalize
 
 from attrs import evolve, field, frozen
 from returns.result import Result
 from typing_extensions import TypeVar
 
-from pipeline.core.blocking import BlockingContext, is_async
+from pipeline.core.blocking import BlockingContext, bridged, is_async
 from pipeline.core.context import Context
 from pipeline.values.failures import HookError
 from pipeline.values.frozen import EMPTY, FrozenDict
+from pipeline.values.verdicts import POINTS, Point
 
 P = TypeVar("P", default=Any)  # A lambda says nothing of its payload.
 R = TypeVar("R", default=Any)
@@ -24,15 +27,24 @@ Middleware: TypeAlias = (
     Callable[[Context, P, Handler[P, R]], Awaitable[Outcome[R]]]
     | Callable[[BlockingContext, P, BlockingHandler[P, R]], Outcome[R]]
 )
-Point: TypeAlias = Literal["run", "agent", "model", "tool", "handoff"]
-POINTS: tuple[Point, ...] = get_args(Point)
+ROLES = ("policy", "audit", "rewriter", "observer", "tool_filter")
+
+
+class Keeper(Protocol):
+    """A layer's back end that keeps something about users, such as a cache."""
+
+    async def forget(self, app: str, user_id: str) -> None:
+        """Remove all that is kept about this user."""
+
+    async def export(self, app: str, user_id: str) -> Any:
+        """All that is kept about this user, as JSON data. It is falsy if there is nothing."""
 
 
 @frozen(eq=False, repr=False)
 class Layer(Generic[P, R]):
     """A middleware with what is known of it, as `streaming` and `describe` make. It is callable.
 
-    `parts` are the layers that it runs inside itself, as `when` does.
+    A wrapper such as `when` runs its `parts` inside itself, and `rewrap` puts it round others.
     """
 
     source: Callable[..., Any]
@@ -42,19 +54,18 @@ class Layer(Generic[P, R]):
     points: tuple[Point, ...] = POINTS
     roles: frozenset[str] = frozenset()
     inside: Mapping[str, str] = EMPTY
-    parts: tuple["Layer[P, R]", ...] = ()
     tools: tuple[str, ...] = ()
-    _call: Callable[..., Awaitable[Outcome[R]]] = field(init=False)
+    keeps: Keeper | None = None
+    parts: tuple["Layer[P, R]", ...] = ()
+    rewrap: Callable[[tuple["Layer[P, R]", ...]], "Layer[P, R]"] | None = None
+    call: Callable[..., Awaitable[Outcome[R]]] = field(init=False)  # `source`, to be awaited.
 
     def __attrs_post_init__(self) -> None:
-        if not is_async(call := self.source):
-            from pipeline.core.bridge import bridged  # Greenlet is loaded only if it is needed.
-
-            call = bridged(call)
-        object.__setattr__(self, "_call", call)
+        source = self.source
+        object.__setattr__(self, "call", source if is_async(source) else bridged(source))
 
     async def __call__(self, ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
-        return await self._call(ctx, payload, next)
+        return await self.call(ctx, payload, next)
 
     def __get__(self, instance: object, owner: object = None) -> "Layer[P, R]":
         """Lets a method be decorated."""
@@ -68,6 +79,40 @@ class Layer(Generic[P, R]):
     def buffers(self) -> bool:
         """Whether this layer, or one that it runs, holds a stream back."""
         return not self.streams or any(part.buffers for part in self.parts)
+
+
+def leaves(layers: Iterable[Layer[Any, Any]]) -> Iterator[Layer[Any, Any]]:
+    """The layers in order, with each wrapper replaced by what it holds."""
+    for layer in layers:
+        yield from leaves(layer.parts) if layer.parts else [layer]
+
+
+def edited(
+    layers: Iterable[Layer[P, R]], edit: Callable[[Layer[P, R]], Iterable[Layer[P, R]] | None]
+) -> tuple[Layer[P, R], ...]:
+    """The layers, with what `edit` gives in place of each.
+
+    Where it gives `None`, the layer stays, and a wrapper has its own parts edited in turn.
+    """
+    result: list[Layer[P, R]] = []
+    for layer in layers:
+        if (instead := edit(layer)) is not None:
+            result += instead
+        elif not layer.rewrap or (parts := edited(layer.parts, edit)) == layer.parts:
+            result.append(layer)
+        elif parts:
+            result.append(layer.rewrap(parts))
+    return tuple(result)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a tool has this name, or fits this pattern with `*` and `?`, in any letter case."""
+    return fnmatchcase(name.casefold(), _as_typed(pattern))
+
+
+@lru_cache(1024)
+def _as_typed(pattern: str) -> str:
+    return "".join(filter(str.isprintable, normalize("NFKC", pattern))).strip().casefold()
 
 
 def name_of(fn: object) -> str:
@@ -115,19 +160,33 @@ def describe(
     roles: Iterable[str] = (),
     inside: Mapping[str, str] = EMPTY,
     tools: Iterable[str] = (),
+    keeps: Keeper | None = None,
 ) -> Callable[[Middleware[P, R]], Layer[P, R]]:
-    """A decorator that gives a layer its name, and the `options` shown beside it (never secrets).
+    """A decorator that tells what a layer is, so that it is shown well and set up safely.
 
-    `points` are the stacks that it fits. `inside` maps each layer name or role that must be
-    outside this one to the reason, and `Hooks` warn when it is not. "tool:role" applies only on
-    the `tool` stack, and "*:role" also looks at the stacks that run inside this layer's own.
-    `tools` are the names that it singles out, and a `Runner` warns of one that looks misspelt.
+    Args:
+        name: What pictures and errors call it.
+        options: What is shown beside the name. Never a secret.
+        points: The stacks that it fits.
+        roles: What it does. A "policy" or an "audit" is run again when an inner layer changes a
+            tool call. Only an "observer" or a "rewriter" sees one whose arguments are invalid.
+        inside: For each layer name or role that must be outside this one, the reason. "tool:role"
+            holds only on the `tool` stack. "*:role" also looks at the stacks that run inside this
+            layer's own, and "any:role" at all the others.
+        tools: The names or patterns of the tools that it singles out.
+        keeps: Its back end, for `delete_user` and `export_user`.
     """
     fits = tuple(points)
     if not set(fits) <= set(POINTS):
         raise ValueError(f"`points` must be a list of some of {POINTS}.")
-    if isinstance(roles, str):
-        raise TypeError(f"`roles` must be a list, such as [{roles!r}].")
+    if isinstance(roles, str) or isinstance(tools, str):
+        raise TypeError('`roles` and `tools` each take a list, as in roles=["policy"].')
+    named = frozenset(roles)
+    for role in named.difference(ROLES):
+        from difflib import get_close_matches
+
+        for meant in get_close_matches(role.lower(), ROLES, 1, 0.75):
+            raise ValueError(f"The role {role!r} would do nothing. Did you mean {meant!r}?")
 
     def decorate(middleware: Middleware[P, R]) -> Layer[P, R]:
         return evolve(
@@ -135,9 +194,10 @@ def describe(
             name=name,
             options=FrozenDict(options),
             points=fits,
-            roles=frozenset(roles),
+            roles=named,
             inside=FrozenDict(inside),
             tools=tuple(tools),
+            keeps=keeps,
         )
 
     return decorate

@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from returns.result import Failure, Success
 from typing_extensions import TypeVar
 
-from pipeline.core.blocking import is_async, resolved
+from pipeline.core.blocking import as_async
 from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
 from pipeline.core.layer import (
-    POINTS,
     Handler,
     Layer,
     Middleware,
@@ -22,7 +22,7 @@ from pipeline.core.layer import (
 )
 from pipeline.core.stack import Stack
 from pipeline.values.failures import Cancelled, Crashed, HookError
-from pipeline.values.frozen import FrozenDict
+from pipeline.values.verdicts import POINTS
 
 logger = logging.getLogger("pipeline")
 
@@ -38,15 +38,6 @@ def _name(lift: str, *functions: Callable[..., Any] | None) -> str:
     return f"{lift}({', '.join(map(name_of, given))})"
 
 
-def _awaitable(fn: Small[P, T]) -> Callable[[Context, P], Awaitable[T]]:
-    """`fn`, to be awaited. A plain `def` gets a `ctx` that blocks, as a plain layer does."""
-    if is_async(fn):
-        return fn  # type: ignore[return-value]
-    from pipeline.core.bridge import blocking, on_greenlet
-
-    return lambda ctx, value: on_greenlet(fn, blocking(ctx), value)
-
-
 def _crash(name: str, got: object, expected: str) -> Outcome[Any]:
     message = f"{name} returned {type(got).__name__}. Expected {expected}."
     return Failure(Crashed(message, layer=name))
@@ -54,7 +45,7 @@ def _crash(name: str, got: object, expected: str) -> Outcome[Any]:
 
 def before(fn: Small[P, P]) -> Layer[P, Any]:
     """A layer that passes on `fn(ctx, payload)` in place of the payload."""
-    name, edit = _name("before", fn), _awaitable(fn)
+    name, edit = _name("before", fn), as_async(fn)
 
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         edited = await edit(ctx, payload)
@@ -67,7 +58,7 @@ def before(fn: Small[P, P]) -> Layer[P, Any]:
 
 def after(fn: Small[R, R]) -> Layer[Any, R]:
     """A layer that returns `fn(ctx, value)` in place of a successful value. It buffers."""
-    edit = _awaitable(fn)
+    edit = as_async(fn)
 
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         result = await next(ctx, payload)
@@ -83,7 +74,7 @@ def guard(fn: Small[P, HookError | Outcome[Any] | None]) -> Layer[P, Any]:
 
     A bool is a crash: it could mean "allowed" as well as "forbidden".
     """
-    name, judge = _name("guard", fn), _awaitable(fn)
+    name, judge = _name("guard", fn), as_async(fn)
 
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         match await judge(ctx, payload):
@@ -96,8 +87,7 @@ def guard(fn: Small[P, HookError | Outcome[Any] | None]) -> Layer[P, Any]:
             case other:
                 return _crash(name, other, "None to allow, or a failure such as Denied(...)")
 
-    inside = FrozenDict({"tool:rewriter": "a call could change after it was allowed"})
-    return Layer(layer, name, streams=True, roles=frozenset({"policy"}), inside=inside)
+    return Layer(layer, name, streams=True, roles=frozenset({"policy"}))
 
 
 def observe(
@@ -108,8 +98,8 @@ def observe(
     A cancelled call ends with `Failure(Cancelled)`. What an observer raises is logged.
     """
     name = _name("observe", before, after)
-    on_start = _awaitable(before) if before else None
-    on_end = _awaitable(after) if after else None
+    on_start = as_async(before) if before else None
+    on_end = as_async(after) if after else None
 
     async def tell(
         fn: Callable[..., Awaitable[object]] | None, ctx: Context, value: object
@@ -132,33 +122,62 @@ def observe(
     return Layer(layer, name, streams=True, roles=frozenset({"observer"}))
 
 
-def _holding(stack: Stack[P, R], source: Callable[..., Any], name: str) -> Layer[P, R]:
-    # It may stream because each of its parts has a barrier of its own.
-    points = tuple(p for p in POINTS if all(p in part.points for part in stack))
-    return Layer(source, name, streams=True, points=points, parts=stack.layers)
+def wrapper(
+    name: str, middleware: Middleware[P, R] | Hooks, around: Callable[[Stack[P, R]], Any]
+) -> Any:
+    """A layer that runs `middleware` inside itself, or `Hooks` with one such layer on each stack.
 
-
-def when(predicate: Small[P, object], middleware: Middleware[P, R]) -> Layer[P, R]:
-    """A layer that runs `middleware` only for calls where `predicate(ctx, payload)` is true."""
+    `around(stack)` gives the wrapper's own function, and `{}` in `name` stands for what it holds.
+    The order check and the edits of a stack look inside a wrapper.
+    """
+    if isinstance(middleware, Hooks):
+        return middleware.map(lambda _, stack: [wrapper(name, stack, around)] if stack else [])
     stack = Stack(middleware)
+    return Layer(
+        around(stack),
+        name.replace("{}", ", ".join(part.name for part in stack)),
+        streams=True,  # Each of its parts has a barrier of its own.
+        points=tuple(point for point in POINTS if all(point in part.points for part in stack)),
+        parts=stack.layers,
+        rewrap=lambda parts: wrapper(name, Stack(*parts), around),
+    )
+
+
+@overload
+def when(predicate: Small[Any, object], middleware: Hooks) -> Hooks: ...
+@overload
+def when(predicate: Small[P, object], middleware: Middleware[P, R]) -> Layer[P, R]: ...
+def when(predicate: Small[P, object], middleware: Middleware[P, R] | Hooks) -> Any:
+    """A layer that runs `middleware` only for calls where `predicate(ctx, payload)` is true."""
     check_arity(predicate, ("ctx", "payload"))
+    applies = as_async(predicate)
 
-    async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
-        if await resolved(predicate(ctx, payload)):
-            return await stack(ctx, payload, next)
-        return await next(ctx, payload)
+    def around(stack: Stack[P, R]) -> Middleware[P, R]:
+        async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
+            if await applies(ctx, payload):
+                return await stack(ctx, payload, next)
+            return await next(ctx, payload)
 
-    names = ", ".join(part.name for part in stack)
-    return _holding(stack, layer, f"when({name_of(predicate)}, {names})")
+        return layer
+
+    return wrapper(f"when({name_of(predicate)}, {{}})", middleware, around)
 
 
-def fail_open(middleware: Middleware[P, R]) -> Layer[P, R]:
+@overload
+def fail_open(middleware: Hooks) -> Hooks: ...
+@overload
+def fail_open(middleware: Middleware[P, R]) -> Layer[P, R]: ...
+def fail_open(middleware: Middleware[P, R] | Hooks) -> Any:
     """A layer that logs a crash of `middleware` and carries on as if it were not there.
 
     Its refusals, and crashes further in, still count. `next` is not run a second time.
     """
-    stack = Stack(middleware)
+    if isinstance(middleware, Hooks):  # One by one, so that a crash takes no other layer with it.
+        return middleware.map(lambda _, stack: map(fail_open, stack))
+    return wrapper("fail_open({})", middleware, _forgiving)
 
+
+def _forgiving(stack: Stack[P, R]) -> Middleware[P, R]:
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         started = False
         inner: list[Outcome[R]] = []
@@ -175,7 +194,7 @@ def fail_open(middleware: Middleware[P, R]) -> Layer[P, R]:
         logger.warning("Carrying on, as it is fail_open: %s", result.failure())
         return inner[-1] if inner else await next(ctx, payload)
 
-    return _holding(stack, layer, f"fail_open({', '.join(part.name for part in stack)})")
+    return layer
 
 
 def _crashed(result: Outcome[Any]) -> bool:

@@ -1,17 +1,12 @@
-"""Composition. Each layer is linked to the next through a check that fails closed, and through
-the barrier that keeps a stream from getting past a layer that has not seen it."""
+"""Layers in order, as a value that can be joined, edited, and put round a handler."""
 
-import logging
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from inspect import iscoroutine
-from typing import Any, Generic, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any, Generic, overload
 
 from attrs import frozen
-from returns.result import Failure, Success
 
 from pipeline.core.blocking import is_async, resolved
-from pipeline.core.channel import Channel
 from pipeline.core.context import Context
 from pipeline.core.layer import (
     Handler,
@@ -22,21 +17,21 @@ from pipeline.core.layer import (
     R,
     as_layer,
     check_arity,
+    edited,
     name_of,
 )
+from pipeline.core.links import chain, link
 from pipeline.values.display import Drawn
-from pipeline.values.events import TextChunk
-from pipeline.values.failures import Crashed, HookError, StoreError
-from pipeline.values.pauses import Paused
-from pipeline.values.payloads import RESULT_TYPES, ModelResponse, Reply
-
-_EXPECTED: dict[type, type] = defaultdict(lambda: object, RESULT_TYPES)
-logger = logging.getLogger("pipeline.streaming")
 
 
 @frozen(init=False, repr=False)
-class Stack(Drawn, Generic[P, R]):
-    """Layers in order, the first outermost. A stack is itself a middleware."""
+class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
+    """Layers in order, the first outermost. A stack is itself a middleware.
+
+    >>> from middlewares import cache, retry
+    >>> [layer.name for layer in Stack(retry()).insert(cache(), before="retry")]
+    ['cache', 'retry']
+    """
 
     layers: tuple[Layer[P, R], ...]
 
@@ -53,19 +48,37 @@ class Stack(Drawn, Generic[P, R]):
 
     def wrap(self, handler: Handler[P, R]) -> Handler[P, R]:
         """A handler that runs `handler` inside these layers, and raises only cancellation."""
-        run: Any = handler
-        if not is_async(handler):
-            run = lambda ctx, it: resolved(cast(Any, handler)(ctx, it))  # noqa: E731
-        return chain(self.layers, _link(run, name_of(handler), True, None))
+        plain: Any = handler
+        innermost = plain if is_async(plain) else lambda *args: resolved(plain(*args))
+
+        @cache
+        def composed(kind: type) -> Handler[P, R]:
+            return chain(self.layers, link(innermost, kind, name_of(handler)), kind)
+
+        async def wrapped(ctx: Context, payload: P) -> Outcome[R]:
+            kind: type = type(payload)
+            return await composed(kind)(ctx, payload)
+
+        return wrapped
 
     async def __call__(self, ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
-        return await chain(self.layers, next)(ctx, payload)
+        return await chain(self.layers, next, type(payload))(ctx, payload)
 
     def __add__(self, other: "Stack[P, R]") -> "Stack[P, R]":
         return Stack(self, other) if isinstance(other, Stack) else NotImplemented
 
+    @overload
+    def __getitem__(self, index: int) -> Layer[P, R]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Stack[P, R]": ...
+    def __getitem__(self, index: int | slice) -> "Layer[P, R] | Stack[P, R]":
+        return Stack(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
     def __iter__(self) -> Iterator[Layer[P, R]]:
         return iter(self.layers)
+
+    def __contains__(self, layer: object) -> bool:
+        return layer in self.names or any(layer in (own, own.source) for own in self.layers)
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -73,92 +86,51 @@ class Stack(Drawn, Generic[P, R]):
     def __repr__(self) -> str:
         return f"Stack({', '.join(map(repr, self.layers))})"
 
+    @property
+    def names(self) -> list[str]:
+        """The names of the layers, and of those inside wrappers such as `when`."""
+        return list(dict.fromkeys(_names(self.layers)))
 
-def chain(layers: Sequence[Layer[P, R]], next: Handler[P, R]) -> Handler[P, R]:
-    """The layers linked, outermost first, in front of `next`."""
-    for layer in reversed(layers):
-        next = _link(layer._call, layer.name, layer.streams, next)
-    return next
+    def without(self, name: str) -> "Stack[P, R]":
+        """The stack with no layer of this name."""
+        return self._edited(name, lambda _: ())
 
+    def replace(self, name: str, layer: Middleware[P, R]) -> "Stack[P, R]":
+        """The stack with `layer` in place of each one of this name."""
+        return self._edited(name, lambda _: Stack(layer))
 
-def _link(
-    call: Callable[..., Awaitable[Any]], name: str, streams: bool, next: Handler[P, R] | None
-) -> Handler[P, R]:
-    """A layer in front of `next` or, with no `next`, the innermost handler."""
+    def insert(
+        self, layer: Middleware[P, R], *, before: str | None = None, after: str | None = None
+    ) -> "Stack[P, R]":
+        """The stack with `layer` outside the first layer named `before`, or inside the last one
+        named `after`. If that one is in a wrapper, `layer` goes beside the wrapper."""
+        name = anchor(before, after)
+        check_known(name, self.names)
+        found = [index for index, own in enumerate(self.layers) if name in _names([own])]
+        index = found[0] if after is None else found[-1] + 1
+        return Stack(*self.layers[:index], layer, *self.layers[index:])
 
-    async def linked(ctx: Context, payload: P) -> Outcome[R]:
-        channel = ctx._channel
-        try:
-            if next is None:
-                result = await call(ctx, payload)
-            elif channel is None or streams:
-                result = await call(ctx, payload, next)
-            else:
-                result = await call(_held_back(ctx, name), payload, next)
-            # This runs for every layer, so it avoids method calls such as `get` and `unwrap`.
-            expected = _EXPECTED[type(payload)]
-            if type(result) is not Success or not isinstance(result._inner_value, expected):
-                return _failure(result, name, expected)
-            if channel is not None and channel.forward is not None:
-                return await _send_the_rest(ctx, channel, result, name)
-        except (Paused, StoreError) as failure:  # Raised by the services of `ctx`.
-            return Failure(failure)
-        except Exception as error:
-            # Its message may hold a secret, so that stays on the cause.
-            message = f"{name} raised {type(error).__name__}. See this failure's `cause`."
-            return Failure(Crashed(message, layer=name, cause=error))
-        return result
-
-    return linked
+    def _edited(
+        self, name: str, edit: Callable[[Layer[P, R]], Iterable[Layer[P, R]]]
+    ) -> "Stack[P, R]":
+        check_known(name, self.names)
+        return Stack(*edited(self.layers, lambda own: edit(own) if own.name == name else None))
 
 
-def _failure(result: Any, name: str, expected: type) -> Outcome[Any]:
-    """The result if it is a proper failure, and otherwise a crash that says what was wrong."""
-    if isinstance(result, Failure) and isinstance(result.failure(), HookError):
-        return result
-    if iscoroutine(result):
-        result.close()
-        got = "a coroutine (is an `await` missing?)"
-    elif isinstance(result, Success):
-        got = f"Success({type(result.unwrap()).__name__})"
-    elif isinstance(result, Failure):
-        got = f"Failure({type(result.failure()).__name__})"
-    else:
-        got = "None (is a `return` missing?)" if result is None else type(result).__name__
-    cause = result.failure() if isinstance(result, Failure) else None
-    message = f"{name} returned {got}. Expected Success({expected.__name__}) or Failure(HookError)."
-    return Failure(
-        Crashed(message, layer=name, cause=cause if isinstance(cause, Exception) else None)
-    )
+def _names(layers: Iterable[Layer[Any, Any]]) -> Iterator[str]:
+    for layer in layers:
+        yield layer.name
+        yield from _names(layer.parts)
 
 
-def _held_back(ctx: Context, name: str) -> Context:
-    if ctx.streaming and name not in ctx._run.buffering:
-        ctx._run.buffering |= {name}
-        logger.warning("%r buffers the stream, as it is not marked @streaming.", name)
-    return ctx.muted()
+def anchor(before: str | None, after: str | None) -> str:
+    """The name that `insert` was given."""
+    if (before is None) == (after is None):
+        raise TypeError('`insert` takes either before="name" or after="name".')
+    return before or after or ""
 
 
-async def _send_the_rest(
-    ctx: Context, channel: Channel, result: Outcome[R], name: str
-) -> Outcome[R]:
-    """Make the chunks add up to the result's text."""
-    value, id = result.unwrap(), ctx._message_id()
-    if isinstance(value, ModelResponse):
-        text, sent = value.text, channel.text(id)
-        if not text.startswith(sent):
-            message = (
-                f"{name} returned other text than it streamed. A layer that edits text must edit "
-                "the chunks too, or not be marked @streaming."
-            )
-            return Failure(Crashed(message, layer=name))
-        await ctx.send(TextChunk(text[len(sent) :]))
-    elif isinstance(value, Reply):
-        # An agent may have sent several messages, and its reply is one of them, or a new one.
-        ids = channel.within(id)
-        if value.text not in map(channel.text, reversed(ids)):
-            if ids and value.text.startswith(channel.text(ids[-1])):
-                id = ids[-1]
-            rest = value.text.removeprefix(channel.text(id))
-            await ctx.send(TextChunk(rest, value.agent_name or ctx.agent_name, id))
-    return result
+def check_known(name: str, known: Sequence[str]) -> None:
+    """Refuse a name that no layer has."""
+    if name not in known:
+        raise ValueError(f"No layer is named {name!r}. There are: {', '.join(known) or 'none'}.")

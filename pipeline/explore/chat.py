@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from pipeline.agents.runner import Session
+from pipeline.agents.session import Session
 from pipeline.explore.markup import (
     FAINT,
     MONO,
@@ -16,7 +16,7 @@ from pipeline.explore.markup import (
     table,
     tint,
 )
-from pipeline.explore.rows import Row, literal, rows_of
+from pipeline.tracing.rows import Row, literal, rows_of
 from pipeline.values.effects import visible
 from pipeline.values.messages import Message
 from pipeline.values.pauses import Pending

@@ -3,12 +3,13 @@
 from types import ModuleType
 
 from pipeline.agents.agent import BaseAgent
-from pipeline.agents.runner import Runner, Session
+from pipeline.agents.runner import Runner
+from pipeline.agents.session import Session
 from pipeline.core.hooks import Hooks
 from pipeline.core.stack import Stack
 from pipeline.explore import boxes, chat, waterfall
 from pipeline.explore.markup import picture, printable
-from pipeline.explore.trace import Trace
+from pipeline.tracing.trace import Trace
 from pipeline.values.messages import Message
 from pipeline.values.payloads import Reply
 

@@ -101,11 +101,6 @@ def printable(text: str) -> str:
     return text.translate(_ESCAPES)
 
 
-def clip(text: str, limit: int = 2000) -> str:
-    """The start of a long text, with a count of the rest."""
-    return text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more)"
-
-
 def indented(lines: Iterable[str]) -> list[str]:
     """The lines one step in. What follows a break inside one goes further, so it can pass for no
     line of the picture's own."""

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pipeline.agents.agent import Agent, BaseAgent, Loop, Workflow
 from pipeline.agents.runner import Runner
-from pipeline.core.hooks import Hooks, leaves, misordered, order_problems, stacks_of
-from pipeline.core.layer import POINTS, Layer, Point, name_of
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Layer, leaves, name_of
+from pipeline.core.order import misordered, order_problems
 from pipeline.core.stack import Stack
-from pipeline.explore.markup import clip
+from pipeline.values.display import clip
+from pipeline.values.verdicts import POINTS, Point
 
 Wiring: TypeAlias = Stack[Any, Any] | Hooks | BaseAgent | Runner
 
@@ -53,11 +55,11 @@ def outline(value: Wiring) -> Outline:
         case Stack():
             onion = Onion("", [_ring(it, it.points, "") for it in value], "next")
             fits = [point for point in POINTS if all(point in it.points for it in value)]
-            warnings = misordered(value, fits[0] if len(fits) == 1 else None)
+            warnings = [it.message for it in misordered(value, fits[0] if len(fits) == 1 else None)]
             return Outline("Stack", "", {}, [onion], warnings, [])
         case Hooks():
             onions = _onions(value, dict.fromkeys(POINTS, "next"))
-            return Outline("Hooks", "", {}, onions, order_problems(value), [])
+            return Outline("Hooks", "", {}, onions, _waived(value), [])
         case Runner():
             return _runner(value)
     return _alone(value, is_root=True)
@@ -65,27 +67,32 @@ def outline(value: Wiring) -> Outline:
 
 def _alone(agent: BaseAgent, is_root: bool) -> Outline:
     onions = _onions(agent.hooks, (_TURN if is_root else {}) | _handlers(agent))
-    warnings = order_problems(agent.hooks) + _idle(agent, is_root)
+    warnings = _waived(agent.hooks) + _idle(agent, is_root)
     inner = [_alone(it, False) for it in agent.agents] if isinstance(agent, Workflow) else []
     return Outline(type(agent).__name__, agent.name, _facts(agent), onions, warnings, inner)
 
 
 def _runner(runner: Runner) -> Outline:
-    plan, outer = runner._plan, runner._hooks
-    own, inner = order_problems(outer), []
+    plan, outer = runner.plan, runner.hooks
+    hooks = {name: stacks.hooks for name, stacks in plan.runtime.stacks.items()}
+    own, inner = _waived(outer), []
     for name, agent in plan.agents.items():
-        onions = _onions(plan.hooks[name], _handlers(agent), outer)
-        warnings = [it for it in order_problems(plan.hooks[name]) if it not in own]
+        onions = _onions(hooks[name], _handlers(agent), outer)
+        warnings = [it for it in _waived(hooks[name]) if it not in own]
         warnings += _idle(agent, name == plan.root)
         inner.append(Outline(type(agent).__name__, name, _facts(agent), onions, warnings, []))
-    facts = {"app": runner._app, "store": type(runner._store).__name__}
-    return Outline("Runner", "", facts, _onions(plan.hooks[plan.root], _TURN, outer), own, inner)
+    facts = {"app": runner.app, "store": type(runner.store).__name__}
+    return Outline("Runner", "", facts, _onions(hooks[plan.root], _TURN, outer), own, inner)
+
+
+def _waived(hooks: Hooks) -> list[str]:
+    return list(dict.fromkeys(problem.message for problem in order_problems(hooks.stacks)))
 
 
 def _idle(agent: BaseAgent, is_root: bool) -> list[str]:
     return [
         f"The `{point}` layers of {agent.name} never run here. Move them to the runner."
-        for point, stack in stacks_of(agent.hooks).items()
+        for point, stack in agent.hooks.stacks.items()
         if stack and point not in _handlers(agent) and not (is_root and point == "run")
     ]
 
@@ -105,7 +112,7 @@ def _facts(agent: BaseAgent) -> dict[str, str]:
             "model": name_of(agent.model),
             "instructions": agent.instructions,
             "tools": _names(agent.tools),
-            "provider tools": "no tool layer sees them" if agent.provider_tools else "",
+            "provider tools": "offered if the tool policies allow" if agent.provider_tools else "",
             "handoffs": _names(agent.handoffs),
             "output type": name_of(agent.output_type) if agent.output_type else "",
         }

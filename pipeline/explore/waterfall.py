@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from pipeline.explore.diffs import pieces
 from pipeline.explore.markup import (
     FAINT,
     MONO,
@@ -17,11 +16,13 @@ from pipeline.explore.markup import (
     span,
     tint,
 )
-from pipeline.explore.rows import literal
-from pipeline.explore.trace import Change, Node, Trace, Verdict, gaps
+from pipeline.tracing.diffs import pieces
+from pipeline.tracing.rows import literal
+from pipeline.tracing.trace import Change, Node, Trace, gaps
 from pipeline.values.effects import Add, Append, Effect, Set
+from pipeline.values.verdicts import Action
 
-_COLOURS: dict[Verdict, str] = {
+_COLOURS: dict[Action, str] = {
     "passed": "grey",
     "edited": "blue",
     "answered": "green",

@@ -17,11 +17,10 @@ from returns.result import Failure, Success
 
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
-from pipeline.values.events import TextChunk
 from pipeline.values.failures import HookError, ModelError
 from pipeline.values.folds import incremental
 from pipeline.values.frozen import thaw
-from pipeline.values.messages import Message
+from pipeline.values.messages import Message, TextChunk
 from pipeline.values.payloads import ModelRequest, ModelResponse
 from pipeline.values.usage import NO_USAGE, Usage
 

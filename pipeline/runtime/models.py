@@ -1,22 +1,70 @@
 """A model is any handler of requests. This is what makes calling one safe and counted."""
 
 from collections.abc import Awaitable
-from functools import partial
 from typing import Any, TypeAlias
 
 from attrs import evolve
 from returns.result import Failure, Success
 
-from pipeline.core.blocking import is_async, on_thread
+from pipeline.core.blocking import is_async
 from pipeline.core.context import Context
 from pipeline.core.layer import Handler, Outcome, name_of
-from pipeline.core.run import Run
-from pipeline.core.stack import Stack
-from pipeline.values.failures import ModelError
+from pipeline.core.links import link
+from pipeline.core.threads import on_thread
+from pipeline.values.failures import HookError, ModelError
+from pipeline.values.ids import new_id
+from pipeline.values.messages import Message, ToolCall
 from pipeline.values.payloads import ModelRequest, ModelResponse
-from pipeline.values.usage import NO_USAGE
+from pipeline.values.usage import NO_USAGE, Usage
 
 Model: TypeAlias = Handler[ModelRequest, ModelResponse]
+
+
+class Route:
+    """A model, ready to be called. One that has `with_name` follows an edit of `request.model`."""
+
+    def __init__(self, model: Any) -> None:
+        self.name, self._model = name_of(model), model
+        self._own: Model = model if is_async(model) else self._off_the_loop
+        self._with_name = getattr(model, "with_name", None)
+
+    def _off_the_loop(self, ctx: Context, request: ModelRequest) -> Awaitable[Any]:
+        return on_thread(lambda ctx: self._model(ctx, request), ctx, self._model)
+
+    async def __call__(self, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+        """The model's result. Whatever it reports and did not itself spend is counted here."""
+        name, model, spent = self.name, self._own, NO_USAGE
+        if self._with_name and request.model not in ("", name):
+            name, model = request.model, self._with_name(request.model)
+
+        def tally(usage: Usage, spender: str) -> None:
+            nonlocal spent
+            spent += usage
+            for meter in ctx.meters:
+                meter(usage, spender or name)
+
+        own = Context(
+            ctx.site, ctx.state, ctx.channel, ctx.history, ctx.redactions, (tally,), ctx.final
+        )
+        result = await model(own, request)
+        if not isinstance(result, Success | Failure):
+            return result  # The link says what is wrong with it.
+        answer = result.unwrap() if type(result) is Success else result.failure()
+        reported = answer.usage if isinstance(answer, ModelResponse | HookError) else NO_USAGE
+        if reported is not NO_USAGE and (unspent := reported.beyond(spent)) != NO_USAGE:
+            ctx.spend(unspent, getattr(answer, "model", "") or name)
+        if not isinstance(answer, ModelResponse) or type(result) is Failure:
+            return result
+        return self.vouched(answer, name) or result
+
+    def vouched(self, response: ModelResponse, name: str) -> Outcome[ModelResponse] | None:
+        """What to give in place of a response that is empty, or does not say who answered."""
+        if not response.message.parts:
+            return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))
+        if response.model:
+            return None
+        message, usage, finish = response.message, response.usage, response.finish_reason
+        return Success(ModelResponse(message, usage, finish, cached=response.cached, model=name))
 
 
 def metered(model: Model) -> Model:
@@ -24,40 +72,25 @@ def metered(model: Model) -> Model:
 
     Call it with `ctx.muted()`, unless its answer is to be the layer's own.
     """
-    name, route = name_of(model), routed(model)
+    route = Route(model)
 
-    async def counting(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
-        earlier = len(ctx._run.spends)
-        return counted(await route(ctx, evolve(request, model=name)), name, ctx._run, earlier)
+    async def named(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+        return await route(ctx, evolve(request, model=route.name))
 
-    counting.__name__ = name
-    call = Stack[ModelRequest, ModelResponse]().wrap(counting)
-    call.__name__ = name
+    call: Model = link(named, ModelRequest, route.name)
+    call.__name__ = route.name
     return call
 
 
-def routed(model: Any) -> Model:
-    """`model`, off the loop if it is sync. One with `with_name` follows `request.model`."""
-    own_names, with_name = ("", name_of(model)), getattr(model, "with_name", None)
-    own: Model = model if is_async(model) else partial(_off_the_loop, model)
-    if with_name is None:
-        return own
-    return lambda ctx, it: (own if it.model in own_names else with_name(it.model))(ctx, it)
-
-
-def _off_the_loop(model: Any, ctx: Context, request: ModelRequest) -> Awaitable[Any]:
-    return on_thread(lambda ctx: model(ctx, request), ctx)
-
-
-def counted(
-    result: Outcome[ModelResponse], name: str, run: Run, earlier: int
-) -> Outcome[ModelResponse]:
-    """A model's result, counted and checked. The run had `earlier` spends before the call."""
-    if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
-        usage = response.usage
-        # The built-in models count for themselves, as a layer may call them directly.
-        if usage is not NO_USAGE and id(usage) not in map(id, run.spends[earlier:]):
-            run.spend(usage)
-        if not response.message.parts:
-            return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))
-    return result
+def fit_for_history(response: ModelResponse) -> ModelResponse:
+    """The response as the model's own message, with an id of its own on each call."""
+    message, calls = response.message, response.message.tool_calls
+    if message.role == "model" and len({"", *[call.id for call in calls]}) > len(calls):
+        return response
+    taken, parts = {""}, []
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            part = evolve(part, id=f"call_{new_id()}") if part.id in taken else part
+            taken.add(part.id)
+        parts.append(part)
+    return evolve(response, message=Message("model", parts, provider=message.provider))

@@ -3,7 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from pipeline.values.effects import Effect
+from attrs import evolve
+
+from pipeline.values.effects import PRIVATE, Effect
+from pipeline.values.failures import StoreError
+from pipeline.values.frozen import EMPTY
 from pipeline.values.storage import Artifact, Memory, SessionKey
 
 
@@ -51,3 +55,84 @@ class CredentialStore(Protocol):
 
     async def delete_user(self, app: str, user_id: str) -> None:
         """Forget all of this user's secrets."""
+
+
+class NoServices:
+    """Stands in where there is no store: nothing is found, and nothing can be saved."""
+
+    async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
+        return EMPTY
+
+    async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
+        raise StoreError("There is nowhere to keep an artifact. Pass `store=`.")
+
+    async def load_artifact(
+        self, key: SessionKey, name: str, version: int | None
+    ) -> Artifact | None:
+        return None
+
+    async def list_artifacts(self, key: SessionKey) -> list[str]:
+        return []
+
+    async def search_memory(self, key: SessionKey, query: str, limit: int) -> list[Memory]:
+        return []
+
+
+class ReadOnly(NoServices):
+    """Services for a rehearsal, which may look but leaves nothing."""
+
+    def __init__(self, real: Services) -> None:
+        self.load_artifact = real.load_artifact  # type: ignore[method-assign]
+        self.list_artifacts = real.list_artifacts  # type: ignore[method-assign]
+        self.search_memory = real.search_memory  # type: ignore[method-assign]
+
+    async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
+        latest = await self.load_artifact(key, artifact.name, None)
+        return latest.version + 1 if latest else 0
+
+
+NOBODY = "default"  # The user under whom a store files the sessions that have none.
+_USER = "user:"
+
+
+class Ownerless(NoServices):
+    """Services for a session with no user. What would be the user's is the session's own."""
+
+    def __init__(self, real: Services) -> None:
+        self._real = real
+
+    async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
+        filed = [evolve(effect, key=_filed(effect.key)) for effect in effects]
+        return ownerless(await self._real.apply(key._replace(user_id=NOBODY), filed))
+
+    async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
+        filed = evolve(artifact, name=_filed(artifact.name))
+        return await self._real.save_artifact(key._replace(user_id=NOBODY), filed)
+
+    async def load_artifact(
+        self, key: SessionKey, name: str, version: int | None
+    ) -> Artifact | None:
+        found = await self._real.load_artifact(key._replace(user_id=NOBODY), _filed(name), version)
+        return found and evolve(found, name=name)
+
+    async def list_artifacts(self, key: SessionKey) -> list[str]:
+        names = await self._real.list_artifacts(key._replace(user_id=NOBODY))
+        return sorted(ownerless(dict.fromkeys(names)))
+
+
+def _filed(name: str) -> str:
+    return PRIVATE + name if name.startswith(_USER) else name
+
+
+def ownerless(filed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a session with no user sees of the names in its store."""
+    return {
+        name.removeprefix(PRIVATE) if name.startswith(PRIVATE + _USER) else name: value
+        for name, value in filed.items()
+        if not name.startswith(_USER)
+    }
+
+
+def credentials_key(key: SessionKey) -> tuple[str, str]:
+    """The app and user under which a credential store files a run's secrets."""
+    return (key.app, key.user_id) if key.user_id else (f"{key.app}:sessions", key.session_id)

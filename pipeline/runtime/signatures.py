@@ -3,16 +3,24 @@
 This imports pydantic, so it is loaded when the first tool or output type is built.
 """
 
+import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from enum import Enum
 from functools import partial
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from math import isfinite
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import docstring_parser
 from pydantic import (
+    BaseModel,
     ConfigDict,
     Field,
     PydanticUserError,
+    RootModel,
     TypeAdapter,
     ValidationError,
     create_model,
@@ -20,16 +28,19 @@ from pydantic import (
 from pydantic.json_schema import GenerateJsonSchema
 
 from pipeline.core.layer import name_of
+from pipeline.runtime.arguments import mended
 from pipeline.values.failures import Crashed, ModelError, ToolError
-from pipeline.values.frozen import freeze_mapping, thaw
+from pipeline.values.frozen import freeze, freeze_mapping, thaw
+
+_ATOMS = (str, int, bool, type(None))
 
 
 class Signature(NamedTuple):
-    """`parse` turns a call's arguments into keyword arguments, or raises `ToolError`."""
+    """`prepare` gives a call's final arguments as JSON and typed, or raises `ToolError`."""
 
     description: str
     schema: Mapping[str, Any]
-    parse: Callable[[Mapping[str, Any]], dict[str, Any]]
+    prepare: Callable[[Mapping[str, Any]], tuple[Mapping[str, Any], dict[str, Any]]]
     takes_ctx: bool
 
 
@@ -66,7 +77,7 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
     declared = inspect.signature(fn).parameters
     bound = fn.keywords if isinstance(fn, partial) else {}
     original = inspect.unwrap(fn.func if isinstance(fn, partial) else fn)
-    doc = docstring_parser.parse(inspect.getdoc(original) or "")
+    doc = docstring_parser.parse(text := inspect.getdoc(original) or "")
     notes = {param.arg_name: param.description for param in doc.params}
     parameters = [p for p in declared.values() if p.name != "ctx" and p.name not in bound]
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -80,13 +91,20 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
         hints = _hints(original, parameters)
         fields: dict[str, Any] = {}
         for slot, p in zip(names, parameters, strict=True):
-            note: dict[str, Any] = {"description": notes[p.name]} if notes.get(p.name) else {}
-            hint = Annotated[hints.get(p.name, Any), Field(alias=p.name, **note)]  # type: ignore[valid-type]
+            hint = hints.get(p.name, Any)
+            guidance = _guidance(hint, p.default, notes.get(p.name))
+            note: dict[str, Any] = {"description": guidance} if guidance else {}
+            hint = Annotated[hint, Field(alias=p.name, **note)]
             fields[slot] = (hint, ... if p.default is p.empty else p.default)
         config = ConfigDict(extra="allow" if open_ended else "forbid")
         model = create_model("Arguments", __config__=config, **fields)
         schema = model.model_json_schema(schema_generator=_Untitled)
     except (NameError, PydanticUserError) as error:
+        if getattr(error, "code", "") == "typed-dict-version":
+            raise TypeError(
+                f"The tool {name_of(fn)} uses typing.TypedDict, which pydantic reads only from "
+                "Python 3.12 on. Import TypedDict from typing_extensions instead."
+            ) from error
         raise TypeError(
             f"The type hints of the tool {name_of(fn)} cannot be read as JSON Schema. Use plain "
             "types, dataclasses or pydantic models defined at module level. For live objects, "
@@ -96,19 +114,102 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
     validate = model.__pydantic_validator__.validate_python
     reserved = {"ctx", *bound}
 
-    def parse(args: Mapping[str, Any]) -> dict[str, Any]:
+    def validated(given: Mapping[str, Any]) -> Any:
+        with suppress(ValidationError):
+            return validate(thaw(given))
         try:
-            parsed = validate(thaw(args))
+            return validate(thaw(mended(given, schema, schema)))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments. {_problems(error)}") from None
-        values = {}
-        for slot, value in parsed.__dict__.items():
-            values[names[slot]] = value
-        if open_ended:
-            values |= {k: v for k, v in parsed.model_extra.items() if k not in reserved}
-        return values
 
-    return Signature((doc.description or "").strip(), schema, parse, "ctx" in declared)
+    def prepare(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+        parsed = validated(given)
+        typed = {names[slot]: value for slot, value in parsed.__dict__.items()}
+        if open_ended:
+            typed |= {key: it for key, it in parsed.model_extra.items() if key not in reserved}
+        return _shown(typed, given), typed
+
+    return Signature(_description(text, doc), schema, prepare, "ctx" in declared)
+
+
+def _guidance(hint: Any, default: object, note: str | None) -> str:
+    """All that an author wrote about a parameter: in its hint, its `Field` and the docstring."""
+    hints = [hint, *(() if get_origin(hint) is Annotated else get_args(hint))]
+    extras = [extra for each in hints for extra in getattr(each, "__metadata__", ())]
+    texts = [
+        *(extra for extra in extras if isinstance(extra, str)),
+        *(getattr(extra, "documentation", None) for extra in extras),
+        *(getattr(extra, "description", None) for extra in (*extras, default)),
+        note,
+    ]
+    return " ".join(dict.fromkeys(text for text in texts if text and isinstance(text, str)))
+
+
+def _description(text: str, doc: docstring_parser.Docstring) -> str:
+    """The docstring without what it says of the parameters, which goes in the schema."""
+    if doc.params:
+        text = _PARAMETERS.sub("", text + "\n")
+    return re.sub(r"\n{3,}", "\n\n", text).strip()
+
+
+# In Google's style, NumPy's and Sphinx's.
+_PARAMETERS = re.compile(
+    r"^(Args|Arguments|Parameters|Params):[ \t]*\n([ \t].*\n|\n)*"
+    r"|^Parameters\n-+\n((?!.+\n-{3}).*\n)*"
+    r"|^[:@](param|arg|type)\b.*\n([ \t].*\n)*",
+    re.MULTILINE,
+)
+
+
+def _shown(typed: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The typed arguments as JSON. A default that has no JSON form, or is secret, is left out."""
+    args, unchanged = {}, len(typed) == len(given)
+    for key, value in typed.items():
+        if type(value) in _ATOMS:
+            args[key] = value
+            unchanged = (
+                unchanged and type(given.get(key, ...)) is type(value) and given[key] == value
+            )
+            continue
+        unchanged = False
+        try:
+            args[key] = _as_json(value, key if given.get(key) is not None else None)
+        except TypeError:
+            if key in given:
+                args[key] = given[key]
+    return given if unchanged else args
+
+
+def _as_json(value: Any, given_as: str | None) -> Any:
+    inner = partial(_as_json, given_as=given_as)
+    match value:
+        case Enum():
+            return inner(value.value)
+        case float() | Decimal():
+            number = float(value) if value == value else float("nan")
+            if given_as is not None and not isfinite(number):
+                raise ToolError(f"Invalid arguments. {given_as}: Input should be a finite number")
+            return int(value) if isinstance(value, Decimal) and number.is_integer() else number
+        case bytes():
+            return value.decode(errors="replace")
+        case RootModel():
+            return inner(value.root)
+        case BaseModel():
+            fields = type(value).model_fields
+            return {(key in fields and fields[key].alias) or key: inner(it) for key, it in value}
+        case Mapping():
+            return {key: inner(item) for key, item in value.items()}
+        case list() | tuple():
+            return [inner(item) for item in value]
+        case set() | frozenset():
+            return sorted(map(inner, value), key=repr)
+        case _ if dataclasses.is_dataclass(value):
+            return {it.name: inner(getattr(value, it.name)) for it in dataclasses.fields(value)}
+        case _ if hasattr(value, "get_secret_value") and given_as is not None:
+            return inner(value.get_secret_value())
+        case _ if hasattr(value, "get_secret_value") or hasattr(value, "__next__"):
+            raise TypeError  # Reading an iterator would leave nothing for the tool.
+    return freeze(value)
 
 
 def read_output_type(output_type: Any) -> OutputType:

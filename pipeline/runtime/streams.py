@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any
 
-from pipeline.agents.turn import Emit
 from pipeline.core.layer import Outcome
-from pipeline.values.events import Done, Event, TextChunk, ToolStarted
+from pipeline.values.events import Done, Event, ToolStarted
+from pipeline.values.messages import TextChunk
 from pipeline.values.payloads import Reply
 
+Emit = Callable[[Event], Awaitable[None] | None]  # It gives something to await if it must wait.
 MAX_AHEAD = 256  # Chunks that a run may send before its reader has taken them.
 
 

@@ -5,43 +5,48 @@ import re
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from copy import copy
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
 from inspect import signature
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 from returns.result import Failure, Success
 
-from pipeline.core.blocking import is_async, on_thread
+from pipeline.core.blocking import is_async
 from pipeline.core.context import Context
-from pipeline.core.layer import Handler, Outcome, check_arity, name_of
-from pipeline.values.failures import HookError, LimitExceeded, ToolError, amended
+from pipeline.core.layer import Outcome, check_arity, name_of
+from pipeline.core.threads import AllStuck, on_thread
+from pipeline.runtime.arguments import validator
+from pipeline.values.failures import HookError, LimitExceeded, ToolError
 from pipeline.values.frozen import EMPTY, thaw
-from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.messages import Media, ToolCall, ToolResult
 from pipeline.values.payloads import Tool
 
 logger = logging.getLogger("pipeline.tools")
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every provider accepts.
+TRANSFER = "transfer_to_"  # With an agent's name, the tool by which a model hands over to it.
 
 
 @frozen(eq=False, repr=False)
 class _Function:
-    """The handler of a tool made from a function. It validates its own arguments."""
+    """The handler of a tool made from a function."""
 
     fn: Callable[..., Any]
-    parse: Callable[[Mapping[str, Any]], dict[str, Any]]
+    prepare: Callable[[Mapping[str, Any]], tuple[Mapping[str, Any], dict[str, Any]]]
     takes_ctx: bool
     is_async: bool
 
     def __call__(self, ctx: Context, call: ToolCall) -> Awaitable[Any]:
-        args = self.parse(call.args)
+        final = ctx.final
+        is_settled = final and final.call is call and final.tool and final.tool.handler is self
+        args = final.typed if final and is_settled else self.prepare(call.args)[1]
         if self.is_async:
             return self._invoke(args, ctx)  # type: ignore[no-any-return]
-        return on_thread(partial(self._invoke, args), ctx)
+        return on_thread(partial(self._invoke, args), ctx, self.fn)
 
-    def _invoke(self, args: dict[str, Any], ctx: object) -> Any:
+    def _invoke(self, args: Mapping[str, Any], ctx: object) -> Any:
         return self.fn(**args, ctx=ctx) if self.takes_ctx else self.fn(**args)
 
 
@@ -63,58 +68,49 @@ def tool(
     if "tool_context" in signature(fn).parameters:
         fn = import_module("pipeline.callbacks.adk_tools").adapt(fn)
     read = read_signature(fn)
-    handler = _Function(fn, read.parse, read.takes_ctx, is_async(fn))
+    handler = _Function(fn, read.prepare, read.takes_ctx, is_async(fn))
     text = read.description if description is None else description
     return Tool(name or name_of(fn), text, read.schema, handler, metadata=metadata)
 
 
-def _validated(tool: Tool) -> Callable[[Context, ToolCall], Awaitable[Any]]:
-    """The handler of a tool that was made directly, behind a check of its schema."""
-    from jsonschema import Draft202012Validator, SchemaError, validators
-    from jsonschema.exceptions import best_match
-    from referencing import Registry
+def as_tool(given: Tool | Callable[..., Any]) -> Tool:
+    """A function as a tool, or a `Tool` once it has been checked."""
+    if not isinstance(given, Tool):
+        return tool(given)
+    if not hasattr(given.handler, "prepare"):
+        check_arity(given.handler, ("ctx", "call"), "For a typed function, use tool(fn).")
+        if isinstance(error := validator(given.schema), Exception):
+            reason = getattr(error, "message", "")
+            raise ValueError(f"The schema of the tool {given.name} is invalid: {reason}")
+    return given
 
-    check_arity(tool.handler, ("ctx", "call"), "For a typed function, use tool(fn).")
-    schema = thaw(tool.schema)
-    dialect = validators.validator_for(schema, Draft202012Validator)
+
+async def run_tool(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+    """Run `ctx.tool`, and make an outcome of whatever happens."""
+    if (found := ctx.tool) is None:
+        return Failure(ToolError(f"There is no tool named {call.name!r}."))
     try:
-        dialect.check_schema(schema)
-    except SchemaError as error:
-        raise ValueError(
-            f"The schema of the tool {tool.name} is invalid: {error.message}"
-        ) from None
-    validator = dialect(schema, registry=Registry())  # An empty registry fetches no `$ref`.
-
-    def handler(ctx: Context, call: ToolCall) -> Awaitable[Any]:
-        if error := best_match(validator.iter_errors(call.args)):
-            rule = f"{error.validator}: {error.validator_value}"
-            raise ToolError(f"Invalid arguments. {error.json_path} does not satisfy {rule}")
-        call = copy(call)  # The tool's own, whose arguments it may change.
-        object.__setattr__(call, "args", thaw(call.args))
-        if is_async(tool.handler):
-            return tool.handler(ctx, call)  # type: ignore[no-any-return]
-        return on_thread(lambda ctx: tool.handler(ctx, call), ctx)
-
-    return handler
+        return _outcome(await _started(found.handler, ctx, call), call)
+    except HookError as failure:
+        return Failure(failure)
+    except AllStuck as stuck:
+        ctx.site.started = False
+        return Failure(ToolError(f"The tool {found.name} was not run. {stuck}"))
+    except Exception as error:
+        # Where it happened helps the author. What it says may hold a secret.
+        where = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        logger.warning("The tool %r raised %s:\n%s", found.name, type(error).__name__, where)
+        return Failure(ToolError(f"The tool {found.name} failed.", cause=error))
 
 
-def runner_of(tool: Tool) -> Handler[ToolCall, ToolResult]:
-    """A handler that validates a call, runs the tool, and makes an outcome of whatever happens."""
-    handler = tool.handler.__call__ if isinstance(tool.handler, _Function) else _validated(tool)
-
-    async def run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
-        try:
-            result = _outcome(await handler(ctx, call), call)
-        except HookError as failure:
-            result = Failure(failure)
-        except Exception as error:
-            # Where it happened helps the author. What it says may hold a secret.
-            where = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
-            logger.warning("The tool %r raised %s:\n%s", tool.name, type(error).__name__, where)
-            result = Failure(ToolError(f"The tool {tool.name} failed.", cause=error))
-        return _without(ctx._run.secrets, result) if ctx._run.secrets else result
-
-    return run
+def _started(handler: Callable[..., Any], ctx: Context, call: ToolCall) -> Awaitable[Any]:
+    if isinstance(handler, _Function):
+        return handler(ctx, call)
+    own = copy(call)  # The tool's own, whose arguments it may change.
+    object.__setattr__(own, "args", thaw(call.args))
+    if is_async(handler):
+        return handler(ctx, own)  # type: ignore[no-any-return]
+    return on_thread(lambda ctx: handler(ctx, own), ctx, handler)
 
 
 def _outcome(value: Any, call: ToolCall) -> Outcome[ToolResult]:
@@ -127,21 +123,33 @@ def _outcome(value: Any, call: ToolCall) -> Outcome[ToolResult]:
         raise value
     if isinstance(value, ToolResult):
         return Success(value)
+    media: list[Media] = []
     try:
-        return Success(ToolResult(value, name=call.name, call_id=call.id))
+        result = ToolResult(_without_media(value, media), name=call.name, call_id=call.id)
     except (TypeError, LimitExceeded) as error:
         raise ToolError(f"The tool ran, but its result cannot be used. {error}") from None
+    return Success(evolve(result, media=media) if media else result)
 
 
-def _without(secrets: frozenset[str], result: Outcome[ToolResult]) -> Outcome[ToolResult]:
+def _without_media(value: Any, media: list[Media], depth: int = 4) -> Any:
+    """The value with a label in place of each image or file, which is moved to `media`."""
+    if isinstance(value, Media):
+        media.append(value)
+        return f"[Attachment {len(media)}: {value.name or value.mime_type}]"
+    if depth and type(value) in (list, tuple) and len(value) <= 1000:
+        return [_without_media(item, media, depth - 1) for item in value]
+    if depth and type(value) is dict and len(value) <= 1000:
+        return {key: _without_media(item, media, depth - 1) for key, item in value.items()}
+    return value
+
+
+def without_secrets(text: str, secrets: frozenset[str]) -> str:
     """In case a tool echoes a credential that it was given."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "[CREDENTIAL]")
+    return text
 
-    def scrub(text: str) -> str:
-        longest_first = sorted(secrets, key=len, reverse=True)
-        return reduce(
-            lambda text, secret: text.replace(secret, "[CREDENTIAL]"), longest_first, text
-        )
 
-    return result.map(lambda it: it.map_text(scrub)).alt(
-        lambda failure: amended(failure, message=scrub(failure.message))
-    )
+def provider_tool_names(spec: Mapping[str, Any]) -> list[str]:
+    """The tools that one entry of `provider_tools` turns on: its "type", or else its keys."""
+    return [str(spec["type"])] if "type" in spec else list(spec)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from attrs import evolve, frozen
 
 from pipeline.agents.agent import Agent
-from pipeline.core.layer import Point
 from pipeline.testing.scripted import Scripted
 from pipeline.values.failures import (
     Blocked,
@@ -19,17 +18,11 @@ from pipeline.values.failures import (
 )
 from pipeline.values.messages import Media, Message, Opaque, Text, Thought, ToolCall, ToolResult
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
+from pipeline.values.verdicts import Point
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
-POINT_OF: dict[type, Point] = {
-    ModelRequest: "model",
-    ToolCall: "tool",
-    Message: "run",
-    AgentCall: "agent",
-    Handoff: "handoff",
-}
 SEARCH = Tool("search", "Search the web.", {"type": "object"}, lambda ctx, call: "found")
 INNER = "an inner layer"
 _AGENT = Agent("agent", model=Scripted())
@@ -45,14 +38,6 @@ _FAULTS = (
 )
 _MODEL_FAULTS = (ModelError("Bad request.", status=400), ModelError("Busy.", retryable=True))
 _TOOL_FAULTS = (Denied("Not allowed."), ToolError("It broke."), ToolError("Busy.", retryable=True))
-
-
-def point_of(payload: object) -> Point:
-    """The hook point that takes this payload."""
-    if type(payload) not in POINT_OF:
-        kinds = ", ".join(kind.__name__ for kind in POINT_OF)
-        raise TypeError(f"A payload is one of {kinds}, not a {type(payload).__name__}.")
-    return POINT_OF[type(payload)]
 
 
 @frozen

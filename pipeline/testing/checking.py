@@ -10,15 +10,17 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from pipeline.core.blocking import run_blocking
-from pipeline.core.hooks import Hooks, leaves, stacks_of
-from pipeline.core.layer import POINTS, Middleware, Point
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Middleware, leaves
 from pipeline.core.stack import Stack
-from pipeline.testing.cases import POINT_OF, SEARCH, Case, cases, point_of
+from pipeline.testing.cases import SEARCH, Case, cases
 from pipeline.testing.explaining import BrokenLaw, explained, names
 from pipeline.testing.laws import LAWS, Fault, Subject
+from pipeline.testing.probing import point_of
 from pipeline.values.failures import Crashed, HookWarning
 from pipeline.values.frozen import EMPTY
-from pipeline.values.payloads import RESULT_TYPES
+from pipeline.values.payloads import POINT_OF, RESULT_TYPES
+from pipeline.values.verdicts import POINTS, Point
 
 PATIENCE = 10  # Seconds, for one law in one case.
 
@@ -98,7 +100,7 @@ def _stacks(
 ) -> tuple[dict[Point, Stack[Any, Any]], bool]:
     """What to check on each point, and whether the points are only candidates."""
     if isinstance(layer, Hooks):
-        fitting, guessing = {point: it for point, it in stacks_of(layer).items() if it}, False
+        fitting, guessing = {point: it for point, it in layer.stacks.items() if it}, False
     else:
         stack = Stack(layer)
         fitting = {p: stack for p in POINT_OF.values() if all(p in it.points for it in stack)}

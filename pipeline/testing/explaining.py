@@ -6,13 +6,13 @@ import attrs
 from returns.result import Failure, Success
 
 from pipeline.agents.agent import Agent
-from pipeline.core.layer import Point
 from pipeline.core.stack import Stack
 from pipeline.testing.cases import INNER
 from pipeline.testing.laws import LAWS, Fault
 from pipeline.values.failures import Crashed
 from pipeline.values.messages import Message
 from pipeline.values.payloads import Tool
+from pipeline.values.verdicts import Point
 
 
 class BrokenLaw(AssertionError):

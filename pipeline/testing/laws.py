@@ -9,18 +9,16 @@ from attrs import Factory, frozen
 from returns.result import Failure, Success
 
 from pipeline.core.context import Context
-from pipeline.core.hooks import leaves
-from pipeline.core.layer import Handler, Outcome
+from pipeline.core.layer import Handler, Outcome, leaves
 from pipeline.core.stack import Stack
 from pipeline.stores.memory import MemoryStore
 from pipeline.testing.cases import INNER, SEARCH, Case, emptied, marked
 from pipeline.testing.probing import Probe, context, probing
 from pipeline.values.effects import scope_of
-from pipeline.values.events import TextChunk
 from pipeline.values.failures import Crashed, HookError, ModelError
 from pipeline.values.frozen import EMPTY
 from pipeline.values.ids import new_id
-from pipeline.values.messages import Message, ToolCall
+from pipeline.values.messages import Message, TextChunk, ToolCall
 from pipeline.values.pauses import Paused
 from pipeline.values.payloads import ModelResponse, Reply
 
@@ -54,7 +52,7 @@ class Subject:
         ctx = context(
             self.state, user_id=f"{user}-{id}", session_id=id, app=app or id, deps=self.deps, **more
         )
-        ctx._run.buffering = frozenset(layer.name for layer in leaves(self.stack))  # Quietly.
+        ctx.site.run.buffering.update(layer.name for layer in leaves(self.stack))  # Quietly.
         return ctx
 
     async def __call__(

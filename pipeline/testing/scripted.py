@@ -8,9 +8,8 @@ from returns.result import Failure, Result, Success
 from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
-from pipeline.values.events import TextChunk
 from pipeline.values.failures import HookError, ModelError
-from pipeline.values.messages import Message, Part
+from pipeline.values.messages import Message, Part, TextChunk
 from pipeline.values.payloads import ModelRequest, ModelResponse
 from pipeline.values.usage import NO_USAGE, Usage
 
@@ -57,7 +56,7 @@ class Scripted:
             answer = await resolved(answer(request))
         result = await play(ctx, answer, self._usage)
         if isinstance(result, Success) and (usage := result.unwrap().usage) is not NO_USAGE:
-            ctx.spend(usage)
+            ctx.spend(usage, result.unwrap().model or self.name)
         return result
 
 
@@ -70,7 +69,7 @@ async def play(ctx: Context, answer: Answer, usage: Usage = NO_USAGE) -> Outcome
     pieces: Any = answer.message.parts if isinstance(answer, ModelResponse) else answer
     parts: list[Part] = []
     for piece in pieces if isinstance(pieces, list | tuple) else [pieces]:
-        if isinstance(piece, Exception):
+        if isinstance(piece, BaseException):
             return failed(piece)
         if isinstance(piece, str):
             await ctx.send(TextChunk(str(piece)))
@@ -83,7 +82,7 @@ async def play(ctx: Context, answer: Answer, usage: Usage = NO_USAGE) -> Outcome
     return Success(ModelResponse(Message.model(*parts), usage))
 
 
-def failed(error: Exception) -> Outcome[Any]:
+def failed(error: BaseException) -> Outcome[Any]:
     """A failure as a result. Any other exception is raised, as a broken handler would."""
     if isinstance(error, HookError):
         return Failure(error)

@@ -19,3 +19,8 @@ class Drawn:
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         # IPython would pass over an inherited `_repr_pretty_` for a subclass's own `__repr__`.
         return {"text/plain": str(self), "text/html": self._repr_html_()}
+
+
+def clip(text: str, limit: int = 2000) -> str:
+    """The start of a long text, with a count of the rest."""
+    return text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more)"

@@ -2,6 +2,7 @@
 
 A key's prefix gives its scope: `app:`, `user:`, `temp:` (this run) or none (this session).
 `private:` keys belong to the session too, but stay out of templates, traces and `Session.state`.
+Of those, `private:turn:` keys last for one turn: as `temp:` keys do, but across its pauses too.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ from attrs.validators import instance_of
 from pipeline.values.frozen import FrozenDict, FrozenList, freeze
 
 PRIVATE = "private:"
+TURN = "private:turn:"
 
 
 @frozen

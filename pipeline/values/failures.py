@@ -1,21 +1,26 @@
 """What can go wrong, as values. They travel inside `Failure`, and are exceptions only so that
 `unwrap()` can chain them and a tool can raise them."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from attrs import asdict, field, frozen
 
 from pipeline.values.usage import NO_USAGE, Usage
+from pipeline.values.verdicts import Point
 
 
 @frozen(auto_exc=False)
 class HookError(Exception):
-    """The base of every failure. One that ends a run carries that run's `usage` and `trace`."""
+    """The base of every failure.
+
+    `layer` and `point` say who made it: a layer, or else the model or tool. They are filled in as
+    it leaves its maker. One that ends a run carries that run's `usage` and `trace`.
+    """
 
     message: str = ""
     cause: BaseException | None = field(default=None, kw_only=True, eq=False, repr=False)
+    layer: str = field(default="", kw_only=True, eq=False, repr=False)
+    point: Point | None = field(default=None, kw_only=True, eq=False, repr=False)
     usage: Usage = field(default=NO_USAGE, kw_only=True, eq=False, repr=False)
     trace: Any = field(default=None, kw_only=True, eq=False, repr=False)
 
@@ -28,13 +33,12 @@ class HookError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), _fields(self))
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed. Unlike `evolve`, it suits a subclass's `__init__`."""
+        return _rebuilt(type(self), _fields(self) | changes).with_traceback(self.__traceback__)
+
 
 E = TypeVar("E", bound=HookError)
-
-
-def amended(failure: E, **changes: Any) -> E:
-    """Like `evolve`, but a user's subclass may have an `__init__` of its own."""
-    return _rebuilt(type(failure), _fields(failure) | changes)
 
 
 def _fields(failure: HookError) -> dict[str, Any]:
@@ -81,11 +85,8 @@ class ToolError(_Retryable):
     """A tool call failed. The model is told `message`, and the run goes on."""
 
 
-@frozen(auto_exc=False)
 class Crashed(HookError):
     """A layer or handler raised, or returned the wrong thing. `cause` is what it raised."""
-
-    layer: str = field(default="", kw_only=True)
 
 
 class InvalidInput(HookError):
@@ -105,4 +106,7 @@ class Cancelled(HookError):
 
 
 class HookWarning(UserWarning):
-    """Hooks were built in a way that lets something past a policy."""
+    """Something in the hooks does nothing, and can be removed."""
+
+
+REFUSALS = (Blocked, Denied, LimitExceeded)

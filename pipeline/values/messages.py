@@ -37,6 +37,15 @@ class Text(str):
 
 
 @frozen
+class TextChunk:
+    """A piece of a model message. `ctx.send` fills in whose it is."""
+
+    text: str
+    agent_name: str = ""
+    message_id: str = ""
+
+
+@frozen
 class Thought:
     """A model's reasoning. It is no part of a message's `text`."""
 
@@ -74,7 +83,7 @@ class Opaque:
 
 @frozen
 class ToolCall:
-    """A model's request for a tool. `id` is stable across retries and resumes.
+    """A model's request for a tool. `id` is the provider's; `ctx.call_id` is unique.
 
     `malformed` holds the model's raw arguments when they were not a JSON object. Such a call
     never runs, and the model is told why.

@@ -36,12 +36,14 @@ class Pending:
 class Paused(HookError):
     """The run waits for a person. `call` is what they are shown: by default, the model's call.
 
-    `credential` names a secret that is being asked for. The runner fills in `pending`.
+    `credential` names a secret that is being asked for. An answer that comes over `expires` seconds
+    later counts as a `Reject`. The runtime fills in `pending`.
     """
 
     call: ToolCall | None = field(default=None, kw_only=True, repr=False)
     credential: str | None = field(default=None, kw_only=True)
-    pending: tuple[Pending, ...] = field(default=(), kw_only=True, repr=False)
+    expires: float | None = field(default=None, kw_only=True, repr=False)
+    pending: tuple[Pending, ...] = field(default=(), kw_only=True, eq=False, repr=False)
 
 
 @frozen
@@ -84,7 +86,10 @@ Decision: TypeAlias = Approve | Reject | Edit
 
 @frozen
 class Decided:
-    """A person's decision, with the call and the reason that they were shown."""
+    """A person's decision, with the call and the reason that they were shown.
+
+    In a test's context, `reason` is `None`: the decision answers whatever is asked.
+    """
 
     decision: Decision
     call: ToolCall | None

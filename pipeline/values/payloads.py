@@ -1,18 +1,16 @@
-"""What goes into each hook point, and what comes out.
+"""What goes into each hook point, and what comes out."""
 
-Those that every turn builds and soon drops have no slots, as attrs builds them faster that way.
-"""
-
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from attrs import evolve, field, frozen
 
 from pipeline.values.display import Drawn
 from pipeline.values.frozen import EMPTY, freeze, freeze_mapping
-from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Pending
 from pipeline.values.usage import NO_USAGE, Usage
+from pipeline.values.verdicts import Point, Verdict
 
 
 class Named(Protocol):
@@ -22,8 +20,14 @@ class Named(Protocol):
     def name(self) -> str: ...
 
 
-def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
-    return tuple(messages)
+def _messages(given: Iterable[Message] | Message | str) -> tuple[Message, ...]:
+    if isinstance(given, str | Message):
+        given = [Message.user(given) if isinstance(given, str) else given]
+    messages = tuple(given)
+    # Only the ends are checked, so that a request costs the same however long its history is.
+    if messages and not (isinstance(messages[0], Message) and isinstance(messages[-1], Message)):
+        raise TypeError("`messages` takes a list of Message.user(...) and Message.model(...).")
+    return messages
 
 
 def _tools(tools: Iterable["Tool"]) -> tuple["Tool", ...]:
@@ -59,7 +63,18 @@ class Tool:
     metadata: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping, kw_only=True)
 
 
-@frozen(slots=False)
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that are known only at run time. They are listed before each model call."""
+
+    async def list_tools(self) -> Sequence[Tool]:
+        """The tools as they are now."""
+
+    async def aclose(self) -> None:
+        """Let go of whatever serves them."""
+
+
+@frozen
 class ModelRequest:
     """One call to a model. `settings` and `provider_tools` are in the provider's own terms."""
 
@@ -72,7 +87,7 @@ class ModelRequest:
     provider_tools: list[Mapping[str, Any]] = field(default=freeze([]), converter=freeze)
 
 
-@frozen(slots=False)
+@frozen
 class ModelResponse:
     """A model's whole answer. `finish_reason` is "stop", "length", or the provider's own word."""
 
@@ -93,7 +108,7 @@ class ModelResponse:
         return self if message is self.message else evolve(self, message=message)
 
 
-@frozen(slots=False)
+@frozen
 class AgentCall:
     """An agent, and the user message that it is to act on. `source` handed over to it, if set."""
 
@@ -111,12 +126,16 @@ class Handoff:
     messages: tuple[Message, ...] = field(default=(), converter=_messages)
 
 
-@frozen(slots=False)
+@frozen
 class Reply(Drawn):
     """The outcome of a turn, or of one agent's part in it.
 
-    `message` has the media and thoughts beside `text`, and follows any edit of `text`. On an
-    `agent` stack, `handoff` names the agent that takes over. `usage` is the whole run's.
+    `message` has the media and thoughts beside `text`, and an edit of either changes both. On an
+    `agent` stack, `handoff` names the agent that takes over. `usage` and `refusals` are the whole
+    turn's.
+
+    `earlier` is what was said on the way, such as beside a tool call, while a layer held the stream
+    back. `map_text` edits it too. Any other edit drops it, as that edit never saw it.
     """
 
     text: str = ""
@@ -127,13 +146,25 @@ class Reply(Drawn):
     agent_name: str = field(default="", kw_only=True)
     handoff: str | None = field(default=None, kw_only=True, repr=False)
     usage: Usage = field(default=NO_USAGE, kw_only=True)
+    refusals: tuple[Verdict, ...] = field(default=(), kw_only=True, eq=False, repr=False)
     trace: Any = field(default=None, kw_only=True, eq=False, repr=False)
+    earlier: tuple[TextChunk, ...] = field(default=(), init=False, eq=False, repr=False)
+    # `evolve` passes this on, which tells whether it was `text` or `message` that it changed.
+    _unedited: str = field(default="", kw_only=True, eq=False, repr=False, alias="_unedited")
 
     def __attrs_post_init__(self) -> None:
-        if self.message.parts != (self.text,):
-            if not isinstance(self.text, str):
-                raise TypeError(f"A reply's text must be a str, not {type(self.text).__name__}.")
-            object.__setattr__(self, "message", self.message.with_text(self.text))
+        if not isinstance(self.text, str):
+            raise TypeError(f"A reply's text must be a str, not {type(self.text).__name__}.")
+        if (said := self.message.text) != self.text:
+            if self.text == self._unedited:
+                object.__setattr__(self, "text", said)
+            elif said in (self._unedited, ""):
+                object.__setattr__(self, "message", self.message.with_text(self.text))
+            else:
+                raise ValueError(
+                    "A reply was given a `text` and a `message` that differ. Give one."
+                )
+        object.__setattr__(self, "_unedited", self.text)
 
     @property
     def blocked(self) -> bool:
@@ -141,11 +172,27 @@ class Reply(Drawn):
         return self.status == "blocked"
 
     def map_text(self, fn: Callable[[str], str]) -> "Reply":
-        """A reply with `fn` applied to the text, and all else kept."""
+        """A reply with `fn` applied to the text and to what was said `earlier`."""
         message = self.message.map_text(fn)
-        return self if message is self.message else evolve(self, text=message.text, message=message)
+        earlier = tuple(evolve(chunk, text=chunk.text and fn(chunk.text)) for chunk in self.earlier)
+        if message is self.message and earlier == self.earlier:
+            return self
+        return evolve(self, message=message).with_earlier(earlier)
+
+    def with_earlier(self, earlier: Iterable[TextChunk]) -> "Reply":
+        """A reply with this in `earlier`, for a layer that has checked it."""
+        reply = evolve(self)
+        object.__setattr__(reply, "earlier", tuple(earlier))
+        return reply
 
 
+POINT_OF: dict[type, Point] = {
+    ModelRequest: "model",
+    ToolCall: "tool",
+    Message: "run",
+    AgentCall: "agent",
+    Handoff: "handoff",
+}
 RESULT_TYPES: dict[type, type] = {
     Message: Reply,
     AgentCall: Reply,

@@ -26,5 +26,14 @@ class Usage:
             self.cache_write_tokens + other.cache_write_tokens,
         )
 
+    def beyond(self, other: "Usage") -> "Usage":
+        """By how much each count is over the other's."""
+        return Usage(
+            max(self.input_tokens - other.input_tokens, 0),
+            max(self.output_tokens - other.output_tokens, 0),
+            max(self.cached_tokens - other.cached_tokens, 0),
+            max(self.cache_write_tokens - other.cache_write_tokens, 0),
+        )
+
 
 NO_USAGE = Usage()

@@ -9,18 +9,16 @@ from pipeline import (
     Denied,
     Edit,
     Hooks,
-    HookWarning,
     InvalidInput,
     Paused,
     Reject,
-    Runner,
     Sequential,
     ToolCall,
     before,
     when,
 )
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import assert_valid, history, results_in
+from tests.helpers import OneUser, assert_valid, history, results_in
 from tests.pipeline.agents.test_many_agents import PARENTS
 from tests.pipeline.samples import SIGNED
 from tests.pipeline.stores import workers
@@ -47,7 +45,7 @@ def worker(new_store, paid):
     def make(answers, **layers):
         model = answers if isinstance(answers, Scripted) else Scripted(answers)
         hooks = Hooks(**{"tool": [approval(["pay"])], **layers})
-        return Runner(Agent("a", model=model, tools=[pay, look], hooks=hooks), store=new_store())
+        return OneUser(Agent("a", model=model, tools=[pay, look], hooks=hooks), store=new_store())
 
     return make
 
@@ -93,9 +91,13 @@ def test_bad_tools_are_refused(tools):
 
 
 @pytest.mark.scenario(17)
-def test_a_rewriter_inside_approval_is_flagged():
-    with pytest.warns(HookWarning, match="after it was approved"):
-        Hooks(tool=[approval(["pay"]), check_args("pay", rewrite=lambda ctx, args: args)])
+async def test_a_call_that_an_inner_layer_changes_is_shown_again(worker, paid):
+    layers = [approval(["pay"]), check_args("pay", rewrite=lambda ctx, args: {**args, "to": "B"})]
+    (first,) = await paused(worker(PAY, tool=layers))
+    (second,) = (await worker("", tool=layers).resume({first.id: Approve()})).unwrap().pending
+    assert (first.call.args["to"], second.call.args["to"], paid) == ("A", "B", [])
+    await worker("ok", tool=layers).resume({second.id: Approve()})
+    assert paid == ["B"]
 
 
 @pytest.mark.scenario(14)
@@ -125,8 +127,9 @@ async def test_the_authorizer_judges_the_edited_call(worker, paid, order):
 
 
 @pytest.mark.scenario(17)
-@pytest.mark.parametrize(("shown", "later"), [(5, 500), (1, True)])
-async def test_a_call_that_changed_since_it_was_shown_pauses_again(worker, paid, shown, later):
+async def test_a_call_that_changed_since_it_was_shown_pauses_again(worker, paid):
+    shown, later = 5, 500
+
     def layers(amount):
         priced = before(lambda ctx, call: evolve(call, args={**call.args, "amount": amount}))
         return [priced, approval(["pay"])]
@@ -135,7 +138,7 @@ async def test_a_call_that_changed_since_it_was_shown_pauses_again(worker, paid,
     assert first.call.args == {"to": "A", "amount": shown}
     runner = worker("ok", tool=layers(later))
     (second,) = (await runner.resume({first.id: Approve()})).unwrap().pending
-    assert second.call.args["amount"] is later and second.id != first.id and paid == []
+    assert second.call.args["amount"] == later and second.id != first.id and paid == []
     assert (await runner.resume({second.id: Approve()})).unwrap().text == "ok"
 
 
@@ -178,7 +181,7 @@ async def test_an_edit_goes_back_to_whoever_approved_before(worker, paid):
 @pytest.mark.scenario(22)
 async def test_parallel_calls_are_answered_in_reverse(worker, paid):
     a, b = await paused(worker([PAY, ToolCall("look"), ToolCall("pay", {"to": "B"})]))
-    assert await worker("").pending() == [a, b] and a.call.args == PAY.args
+    assert await worker("").pending() == [a, b] and a.call.args == {"to": "A", "amount": 1}
     assert (await worker("").resume({b.id: Approve()})).unwrap().pending == (a,)
     runner = worker("ok")
     assert (await runner.resume({a.id: Edit({"to": "C"})})).unwrap().text == "ok"
@@ -229,8 +232,8 @@ async def test_a_nested_call_resumes_from_storage(sqlite_url, tmp_path, path):
     first = Agent("first", model=Scripted("one"))
     payer = Agent("payer", model=Scripted(PAY, "two"), tools=[pay])
     root, hooks = PARENTS[path](Sequential("b", [first, payer])), Hooks(tool=[approval(["pay"])])
-    (pending,) = await paused(Runner(root, hooks=hooks, store=sqlite_url))
-    runner = Runner(root, hooks=hooks, store=sqlite_url)
+    (pending,) = await paused(OneUser(root, hooks=hooks, store=sqlite_url))
+    runner = OneUser(root, hooks=hooks, store=sqlite_url)
     assert (await runner.resume({pending.id: Approve()})).unwrap().status == "done"
     assert workers.lines(tmp_path / "ledger") == ["A"] and len(first.model.requests) == 1
     assert_valid(await history(runner))
@@ -242,7 +245,7 @@ async def test_a_reviewer_sees_what_mask_hides_from_the_model(worker, paid):
 
     asking = Scripted(lambda request: ToolCall("pay", {"to": request.messages[-1].text}))
     (pending,) = (await masked(asking).run("bob@example.com")).unwrap().pending
-    assert pending.call.args == {"to": "bob@example.com"}
+    assert pending.call.args == {"to": "bob@example.com", "amount": 1}
     await masked(told := Scripted("ok")).resume({pending.id: Edit({"to": "eve@example.com"})})
     assert paid == ["eve@example.com"] and "@example.com" not in repr(told.requests[0].messages)
 

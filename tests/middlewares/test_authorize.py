@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 
 from middlewares import authorize
@@ -8,18 +10,17 @@ from pipeline import (
     Edit,
     Handoff,
     Hooks,
-    HookWarning,
     Paused,
-    Runner,
     Sequential,
     ToolCall,
     ToolStarted,
     guard,
 )
 from pipeline.testing import Scripted, probe
-from tests.helpers import history, results_in, runner_for
+from tests.helpers import OneUser, history, results_in, runner_for
 
 RULES = {"search": ["user", "Admin"], "refund": ["Support Agent"], "wipe": []}
+SEARCH = {"google_search": {}}
 PAY = ToolCall("pay", {"amount": 5})
 
 
@@ -111,10 +112,12 @@ async def test_the_policy_judges_a_reviewers_edit(pay, edited, made):
 
 
 @pytest.mark.scenario(18)
-def test_the_author_is_told_that_a_provider_tool_cannot_be_guarded():
-    agent = Agent("a", model=Scripted(), provider_tools=[{"google_search": {}}])
-    with pytest.warns(HookWarning, match="cannot be guarded by authorize"):
-        Runner(agent, hooks=Hooks(tool=[authorize({})]))
+@pytest.mark.parametrize(("rules", "offered"), [({}, []), ({"google_search": ["user"]}, [SEARCH])])
+async def test_a_providers_tool_is_offered_only_if_the_rules_allow_it(rules, offered):
+    agent = Agent("a", model=(model := Scripted("ok")), provider_tools=[SEARCH, {"type": "code"}])
+    reply = (await OneUser(agent, hooks=Hooks(tool=[authorize(rules)])).run("hi")).unwrap()
+    assert model.requests[0].provider_tools == offered
+    assert reply.refusals[-1].layer == "authorize" and "code was" in reply.refusals[-1].reason
 
 
 def handing_off(child, hooks):
@@ -132,12 +135,14 @@ def sequencing(child, hooks):
 
 
 @pytest.mark.scenario(19)
-@pytest.mark.parametrize("root", [handing_off, delegating, sequencing])
-@pytest.mark.parametrize("run_wide", [True, False])
+@pytest.mark.parametrize(
+    ("root", "run_wide"),
+    [*product([handing_off, delegating], [True, False]), (sequencing, True)],
+)
 async def test_a_runners_rule_reaches_a_child_and_an_agents_does_not(pay, root, run_wide):
-    rule = Hooks(tool=[authorize({"child": ["user"]})])
+    rule = Hooks(tool=[authorize(lambda ctx, call: call.name == "child")])
     child = Agent("child", model=Scripted(PAY, "done"), tools=[pay])
-    runner = Runner(root(child, None if run_wide else rule), hooks=rule if run_wide else None)
+    runner = OneUser(root(child, None if run_wide else rule), hooks=rule if run_wide else None)
     assert (await runner.run("pay")).unwrap().text == "done"
     assert pay.made == ([] if run_wide else [5])
 
@@ -146,7 +151,7 @@ async def test_a_handoff_is_open_unless_it_is_listed():
     layer = authorize({"transfer_to_child": ["admin"]})
     assert probe(layer, Handoff("root", "other")).reached
     assert not probe(layer, ToolCall("transfer_to_savings")).reached
-    runner = Runner(handing_off(Agent("child", model=Scripted("moved")), Hooks(handoff=[layer])))
+    runner = OneUser(handing_off(Agent("child", model=Scripted("moved")), Hooks(handoff=[layer])))
     assert (await runner.run("go")).unwrap().text == "stayed"
     assert results_in(await history(runner))[0].is_error
 

@@ -12,13 +12,12 @@ from pipeline import (
     LimitExceeded,
     ModelResponse,
     Parallel,
-    Runner,
     Usage,
     metered,
 )
 from pipeline.stores import MemoryStore
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import REQUEST, assert_valid, drain, history, runner_for
+from tests.helpers import REQUEST, OneUser, assert_valid, drain, history, runner_for
 from tests.middlewares.calling import BUSY, CALL, fine, passed, settled
 
 
@@ -80,7 +79,7 @@ async def test_parallel_tool_calls_are_counted_exactly_and_history_stays_valid()
         ran.append(q)
 
     agent = Agent("a", model=Scripted([evolve(CALL, id=f"{n}") for n in range(40)]), tools=[search])
-    runner = Runner(agent, hooks=Hooks(tool=[budget(calls=7)]), store=SlowStore())
+    runner = OneUser(agent, hooks=Hooks(tool=[budget(calls=7)]), store=SlowStore())
     assert isinstance((await runner.run("hi")).failure(), LimitExceeded)
     assert len(ran) == 7
     assert_valid(await history(runner))
@@ -88,7 +87,7 @@ async def test_parallel_tool_calls_are_counted_exactly_and_history_stays_valid()
 
 async def test_parallel_runs_are_counted_exactly():
     hooks = Hooks(model=[budget(calls=100, per="app", name="b")])
-    runner = Runner(Agent("a", model=fine), hooks=hooks, store=SlowStore())
+    runner = OneUser(Agent("a", model=fine), hooks=hooks, store=SlowStore())
     results = await asyncio.gather(*[runner.run("hi", user_id=f"{n}") for n in range(300)])
     assert passed(results) == (await runner.session()).state["app:budget:b:calls"] == 100
 
@@ -115,7 +114,7 @@ async def test_failed_attempts_and_side_calls_are_charged(point):
         return await (fine if ctx.usage.total_tokens > 100 else Scripted(BUSY))(ctx, request)
 
     hooks = Hooks(**{point: [budget(tokens=999, per="user", name="b")]})
-    runner = Runner(Agent("a", model=flaky, hooks=Hooks(model=[retry(delay=0)])), hooks=hooks)
+    runner = OneUser(Agent("a", model=flaky, hooks=Hooks(model=[retry(delay=0)])), hooks=hooks)
     assert (await runner.run("hi")).unwrap().usage.total_tokens == await tokens_spent(runner) == 200
 
 
@@ -125,7 +124,7 @@ async def test_overlapping_calls_of_one_run_pay_once():
         return "ok"
 
     team = Parallel("team", [Agent(name, model=model_spending(10, answer)) for name in "abc"])
-    runner = Runner(team, hooks=Hooks(model=[budget(tokens=999, per="user", name="b")]))
+    runner = OneUser(team, hooks=Hooks(model=[budget(tokens=999, per="user", name="b")]))
     await runner.run("hi")
     assert await tokens_spent(runner) == 30
 

@@ -17,7 +17,6 @@ from pipeline import (
     ModelRequest,
     ModelResponse,
     Paused,
-    Runner,
     Thought,
     Tool,
     ToolCall,
@@ -26,7 +25,7 @@ from pipeline import (
     Usage,
 )
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import ADDRESS, REQUEST, assert_valid, drain, history, runner_for
+from tests.helpers import ADDRESS, REQUEST, OneUser, assert_valid, drain, history, runner_for
 from tests.middlewares.calling import BUSY, CALL, Clock, asking
 
 
@@ -177,7 +176,7 @@ def test_a_failure_or_a_broken_answer_is_not_kept(answer):
 async def test_an_answer_that_misses_the_output_type_is_not_kept():
     model = Scripted("Sure!", '{"n": "one"}', '{"n": 1}')
     agent = Agent("a", model=model, output_type=dict[str, int], hooks=Hooks(model=[cache()]))
-    results = [await Runner(agent).run("Count") for _ in range(4)]
+    results = [await OneUser(agent).run("Count") for _ in range(4)]
     assert [it.map(lambda reply: reply.output).value_or(None) for it in results] == [
         None,
         None,

@@ -9,8 +9,8 @@ import pytest
 
 import middlewares as m
 from pipeline import Agent, Hooks, Runner, Stack, ToolCall
-from pipeline.core.layer import POINTS
 from pipeline.testing import Scripted
+from pipeline.values.verdicts import POINTS
 from tests.helpers import ADDRESS, drain
 
 PAGE = (Path(__file__).parents[2] / "docs" / "catalogue.md").read_text()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from middlewares.demo import booking_agent
-from pipeline import Runner
+from tests.helpers import OneUser
 
 DEMO = [sys.executable, "-m", "middlewares.demo"]
 PROCESS = {
@@ -63,7 +63,7 @@ def test_a_chat_is_kept_in_its_store_and_traced(tmp_path):
 
 
 async def test_an_admin_may_delete():
-    runner = Runner(booking_agent())
+    runner = OneUser(booking_agent())
     reply = await runner.run("Delete BK001", state={"user:role": "admin"})
     assert "is deleted" in reply.unwrap().text
     assert "no booking" in (await runner.run("Find BK001")).unwrap().text

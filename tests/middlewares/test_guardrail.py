@@ -16,13 +16,12 @@ from pipeline import (
     Message,
     ModelRequest,
     Parallel,
-    Runner,
     ToolCall,
     ToolError,
     ToolResult,
 )
 from pipeline.testing import Scripted, probe
-from tests.helpers import REQUEST, assert_valid, drain, history, results_in, runner_for
+from tests.helpers import REQUEST, OneUser, assert_valid, drain, history, results_in, runner_for
 
 TERMS = ["hack", "credit card", "café", "straße", "c++", "don't tell", "炸弹", "폭탄", "взлом"]
 GUARD = guardrail(TERMS)
@@ -152,7 +151,7 @@ async def test_a_turn_reads_nothing_older_than_the_turn_before(point, monkeypatc
 
 async def test_parallel_agents_count_one_violation_and_users_count_apart():
     team = Parallel("team", [Agent(name, model=Scripted()) for name in "abc"])
-    runner = Runner(team, hooks=Hooks(model=[GUARD]))
+    runner = OneUser(team, hooks=Hooks(model=[GUARD]))
     for user, session in [("u", "1"), ("u", "2"), ("v", "1")]:
         assert (await runner.run("hack", user_id=user, session_id=session)).unwrap().blocked
     counts = [(await runner.session(user_id=it)).state["user:violation_count"] for it in "uv"]

@@ -14,13 +14,12 @@ from pipeline import (
     Media,
     Message,
     ModelError,
-    Runner,
     TextChunk,
     ToolCall,
     Usage,
 )
 from pipeline.testing import Scripted, probe
-from tests.helpers import ADDRESS, REQUEST, drain, history, runner_for
+from tests.helpers import ADDRESS, REQUEST, OneUser, drain, history, runner_for
 
 POLICY = "No {medical} advice."
 
@@ -123,7 +122,7 @@ def test_on_the_tool_stack_it_judges_arguments_and_results():
 async def test_inside_mask_it_sees_placeholders_only():
     second = Scripted("ALLOW", repeat=True)
     hooks = mask() + Hooks(model=[judge(second, POLICY, on="both")])
-    runner = Runner(Agent("a", model=Scripted("Sent to [EMAIL_1]"), hooks=hooks))
+    runner = OneUser(Agent("a", model=Scripted("Sent to [EMAIL_1]"), hooks=hooks))
     assert (await runner.run(f"Mail {ADDRESS}")).unwrap().text == f"Sent to {ADDRESS}"
     assert [it["text"] for it in asked(second)] == ["Mail [EMAIL_1]", "Sent to [EMAIL_1]"]
 

@@ -16,14 +16,13 @@ from pipeline import (
     ModelError,
     Opaque,
     Provide,
-    Runner,
     Thought,
     ToolCall,
     ToolError,
 )
-from pipeline.core.layer import POINTS
 from pipeline.testing import Scripted
-from tests.helpers import ADDRESS
+from pipeline.values.verdicts import POINTS
+from tests.helpers import ADDRESS, OneUser
 from tests.middlewares.pii_samples import KEY
 from tests.middlewares.test_otel import Collector
 
@@ -47,7 +46,7 @@ async def converse(hooks):
     b = Agent("b", model=Scripted(f"Call {PHONE}.", ModelError(f"{KEY} is wrong.")))
     model = Scripted(said, ToolCall("transfer_to_b"))
     a = Agent("a", model=model, instructions=f"Use {KEY}.", tools=[send, fail], handoffs=[b])
-    runner = Runner(a, hooks=hooks)
+    runner = OneUser(a, hooks=hooks)
     (pending,) = (await runner.run(ASKED)).unwrap().pending
     (await runner.resume({pending.id: Provide(CREDENTIAL)})).unwrap()
     assert isinstance((await runner.run("Thanks")).failure(), ModelError)

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from middlewares import authorize, cache, guardrail, log, mask
-from pipeline import Agent, Crashed, Hooks, Message, ModelError, Paused, Runner, Set, ToolCall
+from pipeline import Agent, Crashed, Hooks, Message, ModelError, Paused, Set, ToolCall
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import ADDRESS, REQUEST, drain, runner_for
+from tests.helpers import ADDRESS, REQUEST, OneUser, drain, runner_for
 
 POINTS = ["run", "agent", "model", "tool", "handoff"]
 
@@ -44,7 +44,7 @@ async def test_every_point_is_logged_and_contents_only_on_request(caplog, conten
     b = Agent("b", model=Scripted(["the ", "answer"]))
     model = Scripted(ToolCall("echo", {"text": "argument"}), ToolCall("transfer_to_b"))
     agent = Agent("a", model=model, tools=[echo], handoffs=[b])
-    runner = Runner(agent, hooks=everywhere(log(contents=contents)))
+    runner = OneUser(agent, hooks=everywhere(log(contents=contents)))
     assert (await drain(runner.stream("question")))[0] == ["the ", "answer"]
     assert set(events(caplog)) == {f"{at} {it}" for at in POINTS for it in ("started", "ok")}
     written = caplog.text + repr([it.hookstack for it in caplog.records])
@@ -58,7 +58,7 @@ async def test_a_failed_run_ends_each_start_once_and_keeps_its_cause(caplog):
     async def broken(ctx, request):
         raise cause
 
-    failure = (await Runner(Agent("a", model=broken), hooks=everywhere(log())).run("hi")).failure()
+    failure = (await OneUser(Agent("a", model=broken), hooks=everywhere(log())).run("hi")).failure()
     assert isinstance(failure, Crashed) and failure.cause is cause
     starts, ends = POINTS[:3], POINTS[2::-1]
     assert events(caplog) == [f"{it} started" for it in starts] + [f"{it} failed" for it in ends]
@@ -102,7 +102,7 @@ def test_only_failures_are_logged_when_the_level_is_off(caplog):
 async def test_text_cannot_forge_a_line(caplog, end):
     forged = f"x{end}[1] tool 'pay' ok %s %(name)s"
     model = Scripted([forged, ToolCall(forged, {forged: forged}, forged)], ModelError(forged))
-    runner = Runner(Agent("a", model=model), hooks=everywhere(log(contents=True)))
+    runner = OneUser(Agent("a", model=model), hooks=everywhere(log(contents=True)))
     await runner.run(Message.user(forged), user_id=forged, session_id=forged)
     lines = map(logging.Formatter("%(message)s %(hookstack)s").format, caplog.records)
     assert len(caplog.records) == 10 and all(line.isprintable() for line in lines)
@@ -114,7 +114,7 @@ async def test_private_state_is_never_logged(caplog):
 
     model = Scripted(ToolCall("remember"), "Mailed [EMAIL_1]")
     hooks = Hooks(tool=[log(contents=True)]) + mask() + Hooks(model=[log(contents=True)])
-    await Runner(Agent("a", model=model, tools=[remember], hooks=hooks)).run(f"Mail {ADDRESS}")
+    await OneUser(Agent("a", model=model, tools=[remember], hooks=hooks)).run(f"Mail {ADDRESS}")
     written = repr([vars(record) for record in caplog.records])
     assert "[EMAIL_1]" in written
     assert not any(hidden in written for hidden in (ADDRESS, "private:", "t0ken"))

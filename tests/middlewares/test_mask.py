@@ -21,7 +21,6 @@ from pipeline import (
     ModelResponse,
     Parallel,
     Paused,
-    Runner,
     Text,
     Thought,
     ToolCall,
@@ -30,6 +29,7 @@ from pipeline import (
 )
 from pipeline.stores import MemoryStore
 from pipeline.testing import Scripted, context, probe
+from tests.helpers import OneUser
 from tests.middlewares.pii_samples import PEM, TEXTS
 
 WHO = {"user_id": "u", "session_id": "s"}
@@ -56,7 +56,7 @@ def mailer(outbox):
 async def test_the_tool_and_the_user_get_the_address_and_the_model_never_does():
     outbox = []
     model = Scripted(ToolCall("send", {"to": "[EMAIL_1]"}), "Sent to [EMAIL_1] and [EMAIL_2].")
-    runner = Runner(Agent("a", model=model, tools=[mailer(outbox)]), hooks=mask())
+    runner = OneUser(Agent("a", model=model, tools=[mailer(outbox)]), hooks=mask())
     reply = (await runner.run("Mail bob@example.com", **WHO)).unwrap()
     history = (await runner.session(**WHO)).messages
 
@@ -89,14 +89,14 @@ def test_what_the_model_repeats_comes_back_as_it_was_typed(parts):
 async def test_placeholders_last_across_turns_and_runners():
     store, model = MemoryStore(), Scripted(echo, repeat=True)
     for message in ["a@b.io", "c@d.io or a@b.io"]:
-        await Runner(Agent("a", model=model), hooks=mask(), store=store).run(message, **WHO)
+        await OneUser(Agent("a", model=model), hooks=mask(), store=store).run(message, **WHO)
     texts = [message.text for message in model.requests[-1].messages]
     assert texts == ["[EMAIL_1]", "[EMAIL_1]", "[EMAIL_2] or [EMAIL_1]"]
 
 
 async def test_a_value_stays_hidden_where_its_cue_is_gone():
     model = Scripted("I noted [PHONE_1].", "Bye.")
-    runner = Runner(Agent("a", model=model), hooks=mask())
+    runner = OneUser(Agent("a", model=model), hooks=mask())
     await runner.run("Call me on 555 0123", **WHO)
     await runner.run("Is it 555 0123, not 555 01234?", **WHO)
     texts = [message.text for message in model.requests[-1].messages[1:]]
@@ -106,14 +106,14 @@ async def test_a_value_stays_hidden_where_its_cue_is_gone():
 async def test_each_message_is_read_once():
     read = []
     hooks = mask(detectors=[lambda text: read.append(text) or []])
-    runner = Runner(Agent("a", model=Scripted("one", "two", "three")), hooks=hooks)
+    runner = OneUser(Agent("a", model=Scripted("one", "two", "three")), hooks=hooks)
     for message in ["a@b.io", "b@c.io", "c@d.io"]:
         await runner.run(message, **WHO)
     assert read == ["a@b.io", "one", "b@c.io", "two", "c@d.io"]
 
 
 async def test_a_typed_placeholder_reveals_nothing():
-    runner = Runner(Agent("a", model=Scripted(echo, repeat=True)), hooks=mask())
+    runner = OneUser(Agent("a", model=Scripted(echo, repeat=True)), hooks=mask())
     await runner.run("a@b.io", **WHO)
     for user, session in [("other", "s"), ("u", "other"), ("u", "s")]:
         reply = await runner.run("[EMAIL_1]", user_id=user, session_id=session)
@@ -147,7 +147,7 @@ async def test_parallel_branches_agree_on_the_map():
         return Success(ModelResponse(request.instructions))
 
     branches = [Agent(name, model=model, instructions=f"{name}@b.io all@b.io") for name in "xyz"]
-    runner = Runner(Parallel("all", branches), hooks=mask(), store=SlowStore())
+    runner = OneUser(Parallel("all", branches), hooks=mask(), store=SlowStore())
     await runner.run("go", **WHO)
     assert len({own for own, _ in shown.values()}) == 3
     assert len({common for _, common in shown.values()}) == 1
@@ -158,7 +158,7 @@ async def test_parallel_branches_agree_on_the_map():
 async def test_the_map_is_hidden_from_state_templates_and_logs(caplog):
     caplog.set_level(logging.DEBUG)
     model = Scripted("ok", repeat=True)
-    runner = Runner(Agent("a", model=model, instructions="{private:mask?}"), hooks=mask())
+    runner = OneUser(Agent("a", model=model, instructions="{private:mask?}"), hooks=mask())
     for _ in range(2):
         await runner.run("a@b.io", **WHO)
     assert (await runner.session(**WHO)).state == {}
@@ -171,7 +171,7 @@ async def test_a_paused_call_shows_and_runs_with_the_real_value():
     ask_first = guard(lambda ctx, call: None if ctx.decision else Paused("Send?"))
     model = Scripted(ToolCall("send", {"to": "EMAIL_1"}), "Sent to [EMAIL_1].")
     agent = Agent("a", model=model, tools=[mailer(outbox)], hooks=Hooks(tool=[ask_first]))
-    runner = Runner(agent, hooks=mask())
+    runner = OneUser(agent, hooks=mask())
     (pending,) = (await runner.run("Mail a@b.io", **WHO)).unwrap().pending
     reply = await runner.resume(**WHO, decisions={pending.id: Approve()})
     assert (pending.call.args, outbox) == ({"to": "a@b.io"}, ["a@b.io"])

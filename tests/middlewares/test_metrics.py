@@ -12,7 +12,6 @@ from pipeline import (
     ModelError,
     Parallel,
     Paused,
-    Runner,
     Stack,
     ToolCall,
     ToolError,
@@ -21,7 +20,7 @@ from pipeline import (
     guard,
 )
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import drain, runner_for
+from tests.helpers import OneUser, drain, runner_for
 
 
 async def ping():
@@ -44,7 +43,7 @@ async def test_totals_are_kept_for_each_agent_model_and_tool():
     small = Scripted("b", name="small", usage=Usage(3, 2))
     team = Parallel("team", [Agent("a", model=big, tools=[ping]), Agent("b", model=small)])
     hooks = Hooks(run=[layer], agent=[layer], model=[layer], tool=[layer])
-    await Runner(team, hooks=hooks).run("hi")
+    await OneUser(team, hooks=hooks).run("hi")
     assert {
         (point, name): (stats.calls, stats.usage.total_tokens)
         for point, by_name in layer.snapshot().items()

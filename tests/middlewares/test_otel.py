@@ -13,7 +13,6 @@ from pipeline import (
     Message,
     ModelError,
     ModelRequest,
-    Runner,
     Thought,
     ToolCall,
     Usage,
@@ -21,7 +20,7 @@ from pipeline import (
     models,
 )
 from pipeline.testing import Scripted, probe
-from tests.helpers import REQUEST, drain, runner_for
+from tests.helpers import REQUEST, OneUser, drain, runner_for
 
 pytest.importorskip("opentelemetry.sdk")
 
@@ -89,7 +88,7 @@ async def test_spans_nest_through_parallel_tools_threads_and_other_agents(sdk, s
     calls = [ToolCall("query"), ToolCall("helper", {"request": "go"})]
     model = Scripted(calls, ToolCall("transfer_to_closer"), name="m")
     agent = Agent("a", model=model, tools=[query, helper], handoffs=[closer])
-    runner = Runner(agent, hooks=sdk.hooks())
+    runner = OneUser(agent, hooks=sdk.hooks())
     with sdk.tracer.start_as_current_span("GET"):
         if streamed:
             assert (await drain(runner.stream("hi")))[0] == ["o", "k"]
@@ -119,7 +118,7 @@ async def test_attributes_follow_the_conventions_and_contents_are_opt_in(sdk, co
     settings = {"temperature": 0.5, "max_output_tokens": 9}
     agent = Agent("a", model=model, instructions="briefing", tools=[echo], settings=settings)
     hooks = sdk.hooks(contents=contents, provider_name="acme")
-    await Runner(agent, hooks=hooks).run("question", session_id="s1")
+    await OneUser(agent, hooks=hooks).run("question", session_id="s1")
     chat = sdk.spans()[0]
     assert chat.kind is SpanKind.CLIENT
     assert (
@@ -170,7 +169,7 @@ def test_contents_are_in_the_conventions_form_without_media_bytes(sdk):
 @pytest.mark.scenario(6)
 async def test_a_failure_marks_each_span_and_keeps_its_text_out(sdk):
     error = ModelError("it quotes the user")
-    result = await Runner(Agent("a", model=Scripted(error)), hooks=sdk.hooks()).run("hi")
+    result = await OneUser(Agent("a", model=Scripted(error)), hooks=sdk.hooks()).run("hi")
     assert result.failure() == error
     ends = [(it.status.status_code, it.attributes["error.type"]) for it in sdk.spans()]
     assert ends == [(StatusCode.ERROR, "ModelError")] * 3
@@ -188,7 +187,7 @@ async def test_closing_a_stream_ends_every_span(sdk, caplog):
         await Scripted("first")(ctx, request)
         await asyncio.Event().wait()
 
-    stream = Runner(Agent("a", model=endless), hooks=sdk.hooks()).stream("hi")
+    stream = OneUser(Agent("a", model=endless), hooks=sdk.hooks()).stream("hi")
     await anext(stream)
     await stream.aclose()
     assert [it.attributes["hookstack.outcome"] for it in sdk.spans()] == ["cancelled"] * 3

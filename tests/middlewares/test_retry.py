@@ -82,7 +82,7 @@ async def test_a_tool_that_raises_is_retried_on_request_under_the_same_id(errors
 
     layer = retry(errors=errors, delay=0)
     await runner_for(Scripted(CALL, "ok"), tools=[search], tool=[layer]).run("hi")
-    assert ids == ["c1"] * calls
+    assert ids == ids[:1] * calls
 
 
 def test_a_model_that_raises_is_retried_on_request():

@@ -3,10 +3,10 @@ from datetime import datetime
 import pytest
 
 from middlewares import redact, save_artifacts
-from pipeline import Agent, Blocked, Hooks, Runner, ToolCall
+from pipeline import Agent, Blocked, Hooks, ToolCall
 from pipeline.stores import MemoryStore
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import ADDRESS, REQUEST, drain
+from tests.helpers import ADDRESS, REQUEST, OneUser, drain
 
 
 @pytest.mark.parametrize("answer", ["x" * 499, Blocked("x" * 500), ToolCall("t")], ids=type)
@@ -30,7 +30,7 @@ async def test_a_reply_is_saved_with_its_metadata():
 async def test_each_reply_is_a_version_as_the_inner_layers_left_it(point):
     store, model = MemoryStore(), Scripted(["Write to ", ADDRESS], "Second")
     hooks = Hooks(**{point: [save_artifacts(5, name="user:notes")]}) + Hooks(model=[redact()])
-    runner = Runner(Agent("a", model=model, hooks=hooks), store=store)
+    runner = OneUser(Agent("a", model=model, hooks=hooks), store=store)
     assert len((await drain(runner.stream("hi", user_id="user")))[0]) > 1
     await runner.run("more", user_id="user", session_id="another")
     saved = [await context(store=store).load_artifact("user:notes", n) for n in (0, 1)]

@@ -4,9 +4,9 @@ import pytest
 from attrs import evolve
 
 from middlewares import validate
-from pipeline import Agent, Blocked, Hooks, ModelError, ModelResponse, Runner, ToolCall, Usage
+from pipeline import Agent, Blocked, Hooks, ModelError, ModelResponse, ToolCall, Usage
 from pipeline.testing import Scripted, probe
-from tests.helpers import REQUEST, drain, history
+from tests.helpers import REQUEST, OneUser, drain, history
 
 
 @dataclass
@@ -51,7 +51,7 @@ def test_tool_calls_and_failures_are_not_asked_again(answer):
 
 async def test_only_the_fitting_answer_is_streamed_stored_and_parsed():
     model = Scripted(["Two", "."], GOOD, usage=Usage(5, 1))
-    runner = Runner(Agent("a", model=model, output_type=Order, hooks=Hooks(model=[validate()])))
+    runner = OneUser(Agent("a", model=model, output_type=Order, hooks=Hooks(model=[validate()])))
     chunks, result = await drain(runner.stream("hi"))
     assert (chunks, result.unwrap().output) == ([GOOD], Order(2))
     assert result.unwrap().usage == Usage(10, 2)

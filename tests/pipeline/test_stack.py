@@ -14,7 +14,6 @@ from pipeline import (
     Crashed,
     Denied,
     Hooks,
-    HookWarning,
     Stack,
     TextChunk,
     ToolCall,
@@ -277,10 +276,10 @@ def test_hooks_join_point_by_point():
         lambda: Hooks(tool=[when(lambda ctx, it: True, MEMO), POLICY]) + Hooks(),
     ],
 )
-def test_a_dangerous_order_warns_once_with_the_reason_and_the_fix(build):
-    with pytest.warns(HookWarning, match=r"would skip it\. List guard.* before memo") as caught:
+def test_a_dangerous_order_is_refused_with_the_reason_and_the_fix(build):
+    with pytest.raises(ValueError, match=r"would skip it\. List guard.* before memo") as caught:
         build()
-    assert len(caught) == 1
+    assert str(caught.value).count("waive=[") == 1
 
 
 def test_a_layer_on_a_stack_that_it_does_not_fit_is_refused():

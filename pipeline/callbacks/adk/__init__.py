@@ -33,11 +33,12 @@ from pipeline.callbacks.calling import (
 )
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Handler, Layer, Outcome, Point
+from pipeline.core.layer import Handler, Layer, Outcome
 from pipeline.values.failures import Crashed, ModelError, ToolError
 from pipeline.values.frozen import EMPTY, freeze, thaw
 from pipeline.values.messages import ToolCall, ToolResult
 from pipeline.values.payloads import AgentCall, ModelRequest, ModelResponse, Reply, Tool
+from pipeline.values.verdicts import Point
 
 Callbacks: TypeAlias = Callback | Sequence[Callback] | None
 

@@ -22,11 +22,12 @@ from pipeline.callbacks.kader.bases import ONLY_WATCH, BaseCallback, CallbackCon
 from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Handler, Outcome, Point
+from pipeline.core.layer import Handler, Outcome
 from pipeline.values.failures import Denied, ToolError
 from pipeline.values.frozen import thaw
 from pipeline.values.messages import ToolCall, ToolResult
 from pipeline.values.payloads import AgentCall, ModelRequest, ModelResponse, Reply
+from pipeline.values.verdicts import Point
 
 _EVENTS: dict[Point, tuple[CallbackEvent, CallbackEvent]] = {
     "agent": (CallbackEvent.AGENT_START, CallbackEvent.AGENT_END),

@@ -27,11 +27,12 @@ from pipeline.callbacks.lifecycle.bases import AgentHooks, RunHooks
 from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Handler, Outcome, Point, describe, streaming
+from pipeline.core.layer import Handler, Outcome, describe, streaming
 from pipeline.values.failures import Blocked, Denied
 from pipeline.values.messages import Message, ToolCall, ToolResult
 from pipeline.values.pauses import Paused
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply
+from pipeline.values.verdicts import Point
 
 End: TypeAlias = Callable[[Outcome[Any]], Awaitable[None]]
 

@@ -17,10 +17,9 @@ from pipeline.formats import failure_of
 from pipeline.hosts.shared.state import NOTE, HostRun, Invocation
 from pipeline.runtime.services import Services
 from pipeline.values.effects import Scope, Set
-from pipeline.values.events import TextChunk
 from pipeline.values.failures import Blocked, Crashed, Denied, HookError, ToolError
 from pipeline.values.ids import new_id
-from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.messages import TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Paused
 from pipeline.values.payloads import ModelRequest, ModelResponse, Tool
 from pipeline.values.storage import SessionKey

@@ -14,10 +14,8 @@ from pipeline import (
     Add,
     Agent,
     Crashed,
-    HookWarning,
     LimitExceeded,
     ModelResponse,
-    Runner,
     Tool,
     ToolCall,
     ToolFinished,
@@ -29,9 +27,9 @@ from pipeline import (
     guard,
     observe,
 )
-from pipeline.core.blocking import MAX_TOOL_THREADS
+from pipeline.core.threads import MAX_THREADS
 from pipeline.testing import Scripted
-from tests.helpers import history, passing, results_in, runner_for
+from tests.helpers import OneUser, history, passing, results_in, runner_for
 
 
 class Quota(LimitExceeded):
@@ -64,7 +62,7 @@ def test_a_layer_that_exits_does_not_stop_later_blocking_runs():
 
 
 async def test_tools_that_fill_every_thread_can_run_tools_of_their_own():
-    all_busy = threading.Barrier(MAX_TOOL_THREADS)
+    all_busy = threading.Barrier(MAX_THREADS)
 
     def leaf():
         return ToolResult("leaf", final=True)
@@ -75,7 +73,7 @@ async def test_tools_that_fill_every_thread_can_run_tools_of_their_own():
         all_busy.wait(60)
         return inner.run_sync("go", session_id=ctx.call_id).unwrap().text
 
-    runner = runner_for(Scripted([ToolCall("nests")] * MAX_TOOL_THREADS, "done"), tools=[nests])
+    runner = runner_for(Scripted([ToolCall("nests")] * MAX_THREADS, "done"), tools=[nests])
     await runner.run("go")
     assert {result.value for result in results_in(await history(runner))} == {"leaf"}
 
@@ -89,7 +87,7 @@ async def test_a_failure_may_have_an_init_of_its_own():
 
 async def test_a_validator_that_raises_is_a_crash():
     agent = Agent("a", model=Scripted('{"code": "zz"}'), output_type=Country)
-    failure = (await Runner(agent).run("go")).failure()
+    failure = (await OneUser(agent).run("go")).failure()
     assert isinstance(failure, Crashed) and isinstance(failure.cause, KeyError)
 
 
@@ -155,12 +153,11 @@ def test_a_misspelt_option_of_a_run_is_named():
         runner_for(Scripted()).run_sync("go", user="u1")
 
 
-@pytest.mark.filterwarnings("error::pipeline.HookWarning")
-def test_a_layer_that_names_nearly_a_tool_is_warned_of():
+def test_a_layer_that_names_no_tool_is_refused():
     def naming(*names):
         pay = Tool("pay", "", {}, lambda ctx, call: None)
         runner_for(Scripted(), tools=[pay], tool=[describe("gate", tools=names)(passing)])
 
     naming("pay", "pays", "refund")
-    with pytest.warns(HookWarning, match="gate names 'pya'.*'pay'"):
+    with pytest.raises(ValueError, match=r"gate names 'pya'.*'pay'"):
         naming("pya")

@@ -14,14 +14,13 @@ from pipeline import (
     Paused,
     Provide,
     Reject,
-    Runner,
     Sequential,
     ToolCall,
     guard,
     observe,
 )
 from pipeline.testing import Scripted
-from tests.helpers import assert_valid, drain, history, results_in, runner_for
+from tests.helpers import OneUser, assert_valid, drain, history, results_in, runner_for
 from tests.pipeline.agents.test_many_agents import PARENTS, TO_B, agent, texts
 
 
@@ -56,7 +55,7 @@ async def test_a_resume_repeats_no_finished_work_however_deep(path, pay, paid):
         Agent("payer", model=Scripted(ToolCall("pay"), "two"), tools=[pay]),
     )
     root = PARENTS[path](Sequential("b", [first, payer]))
-    runner = Runner(root, hooks=Hooks(tool=[ask_first]))
+    runner = OneUser(root, hooks=Hooks(tool=[ask_first]))
     paused = await runner.run("go")
     assert paused.unwrap().status == "paused" and paused.unwrap().pending[0].agent_name == "payer"
     assert (await runner.resume(decisions=approving(paused))).unwrap().status == "done"
@@ -70,7 +69,7 @@ async def test_a_loop_goes_on_from_the_round_that_paused(pay, paid):
         "payer", model=Scripted("1", ToolCall("pay"), "2", "3"), tools=[pay], output_key="k"
     )
     loop = Loop("loop", [payer], until=lambda ctx: ctx.state["k"] == "3")
-    runner = Runner(loop, hooks=Hooks(tool=[ask_first]))
+    runner = OneUser(loop, hooks=Hooks(tool=[ask_first]))
     await runner.resume(approving(await runner.run("go")))
     assert texts(await history(runner)) == ["go", "1", "2", "3"] and paid == ["A"]
 
@@ -139,7 +138,7 @@ async def test_any_hook_point_can_pause(point):
     a = Agent(
         "a", model=Scripted(TO_B), handoffs=[agent("b", "ok")], hooks=Hooks(**{point: [ask_first]})
     )
-    runner = Runner(a)
+    runner = OneUser(a)
     assert (await runner.resume(approving(await runner.run("go")))).unwrap().text == "ok"
     assert texts(await history(runner)) == ["go", "ok"]
 

@@ -15,13 +15,12 @@ from pipeline import (
     ModelError,
     Paused,
     Reject,
-    Runner,
     Sequential,
     ToolCall,
     guard,
 )
 from pipeline.testing import Scripted
-from tests.helpers import assert_valid, history, results_in, runner_for
+from tests.helpers import OneUser, assert_valid, history, results_in, runner_for
 
 BUSY = ModelError("Busy.", retryable=True)
 
@@ -71,7 +70,7 @@ async def test_a_pause_in_a_second_attempt_goes_on_there(point, tools, ran, new_
     if point == "tool":
         caller = Scripted(ToolCall("a", {"request": "go"}), "done")
         agent, hooks = Agent("top", model=caller, tools=[agent]), Hooks(tool=[retry(delay=0)])
-    runner = Runner(agent, hooks=hooks, store=new_store())
+    runner = OneUser(agent, hooks=hooks, store=new_store())
     await runner.run("go")
     assert (await decide(runner, Approve())).unwrap().text == "done"
     assert ran == ["charge", "ship"]
@@ -93,7 +92,7 @@ async def test_an_attempt_that_succeeded_is_replayed(tools, ran):
 @pytest.mark.parametrize("point", ["run", "agent", "model"])
 async def test_the_answer_that_was_reviewed_is_the_one_released(point, new_store):
     agent = Agent("a", model=Scripted("reviewed", "unseen"), hooks=Hooks(**{point: [review]}))
-    runner = Runner(agent, store=new_store())
+    runner = OneUser(agent, store=new_store())
     await runner.run("go")
     assert (await decide(runner, Approve())).unwrap().text == "reviewed"
 
@@ -143,7 +142,7 @@ async def test_a_resume_that_fails_at_once_can_be_sent_again(point, tools, ran, 
     limits = [None, LimitExceeded("Later.", retryable=True), None]
     hooks = Hooks(**{point: [guard(lambda *_: limits.pop(0))]}, tool=[approval(["charge"])])
     agent = Agent("a", model=Scripted(ToolCall("charge"), "done"), tools=tools, hooks=hooks)
-    runner = Runner(agent, store=new_store())
+    runner = OneUser(agent, store=new_store())
     pending = (await runner.run("go")).unwrap().pending
     assert isinstance((await decide(runner, Approve())).failure(), LimitExceeded)
     assert (await runner.session()).pending == pending
@@ -157,7 +156,7 @@ async def test_an_output_under_a_temp_key_outlasts_a_pause(tools):
     model = Scripted(ToolCall("ship"), lambda request: request.instructions)
     doer = Agent("doer", model=model, instructions="{temp:plan}", tools=tools)
     flow = Sequential("flow", [Sequential("inner", [planner]), doer])
-    runner = Runner(flow, hooks=Hooks(tool=[approval(["ship"])]))
+    runner = OneUser(flow, hooks=Hooks(tool=[approval(["ship"])]))
     await runner.run("go")
     assert (await decide(runner, Approve())).unwrap().text == "the plan"
     assert not (await runner.session()).state

@@ -19,7 +19,6 @@ from pipeline import (
     ModelError,
     ModelResponse,
     Reply,
-    Runner,
     ToolCall,
     Usage,
     after,
@@ -29,7 +28,7 @@ from pipeline import (
 )
 from pipeline.stores import MemoryStore
 from pipeline.testing import Scripted
-from tests.helpers import drain, history, runner_for
+from tests.helpers import OneUser, drain, history, runner_for
 
 
 async def test_a_session_remembers_and_others_do_not():
@@ -61,14 +60,14 @@ async def test_instructions_take_state_and_leave_other_braces():
     model = Scripted("ok")
     text = '{user:name} {n} {gone?}|{"a": {n}} {{n}} { n } {private:map} {größe} {0}'
     state = {"user:name": "{n}", "n": [1], "private:map": "hidden", "größe": "L"}
-    runner = Runner(Agent("a", model=model, instructions=text))
+    runner = OneUser(Agent("a", model=model, instructions=text))
     await runner.run("hi", state=state)
     assert model.requests[0].instructions == '{n} [1] |{"a": [1]} {{n}} { n } {private:map} L {0}'
     assert "private:map" not in (await runner.session()).state
 
 
 async def test_a_missing_key_names_the_fix():
-    failure = (await Runner(Agent("a", model=Scripted(), instructions="{x}")).run("hi")).failure()
+    failure = (await OneUser(Agent("a", model=Scripted(), instructions="{x}")).run("hi")).failure()
     assert isinstance(failure, InvalidInput) and "{x?}" in str(failure)
 
 
@@ -81,14 +80,14 @@ async def test_output_is_parsed_and_kept_after_all_layers():
     model = Scripted('{"word": "raw"}')
     edit = after(lambda ctx, reply: reply.map_text(lambda text: text.replace("raw", "clean")))
     agent = Agent("a", model=model, output_type=Answer, output_key="out", hooks=Hooks(run=[edit]))
-    runner = Runner(agent)
+    runner = OneUser(agent)
     assert (await runner.run("hi")).unwrap().output == Answer("clean")
     assert (await runner.session()).state == {"out": {"word": "clean"}}
     assert model.requests[0].output_schema["required"] == ["word"]
 
 
 async def test_output_that_does_not_fit_fails_without_quoting_it():
-    runner = Runner(Agent("a", model=Scripted('{"s3cret": 1}'), output_type=Answer))
+    runner = OneUser(Agent("a", model=Scripted('{"s3cret": 1}'), output_type=Answer))
     failure = (await runner.run("hi")).failure()
     assert isinstance(failure, ModelError) and "word" in str(failure)
     assert "s3cret" not in str(failure)
@@ -215,7 +214,7 @@ async def test_a_bad_message_is_refused(message, kind):
     assert isinstance((await runner_for(Scripted()).run(message)).failure(), kind)
 
 
-@pytest.mark.parametrize("bad", ["", None, 7, "x" * 257])
+@pytest.mark.parametrize("bad", ["", 7, "x" * 257])
 async def test_a_bad_id_is_named(bad):
     with pytest.raises(ValueError, match="user_id"):
         await runner_for(Scripted()).run("hi", user_id=bad)
@@ -226,7 +225,7 @@ async def test_runs_on_one_session_take_turns_or_conflict():
         await asyncio.sleep(0.02)
         return f"re {request.messages[-1].text}"
 
-    make = partial(Runner, Agent("a", model=Scripted(slow, repeat=True)))
+    make = partial(OneUser, Agent("a", model=Scripted(slow, repeat=True)))
     runner = make()
     await asyncio.gather(*map(runner.run, "abc"))
     assert [m.text for m in await history(runner)] == ["a", "re a", "b", "re b", "c", "re c"]

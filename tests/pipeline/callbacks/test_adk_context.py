@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 from google.genai import types
 
-from pipeline import Add, Agent, Append, Loop, Provide, Runner, Set, ToolCall, tool
+from pipeline import Add, Agent, Append, Loop, Provide, Set, ToolCall, tool
 from pipeline.callbacks import adk_callbacks
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import results_in
+from tests.helpers import OneUser, results_in
 from tests.pipeline.callbacks.running import ADD, add, every_way
 
 IDS = {"user_id": "u", "session_id": "s"}
@@ -28,7 +28,7 @@ def runner_for(*fns, times=1, store=None, **callbacks):
     calls = [ToolCall(fn.__name__) for fn in fns] * times
     model = Scripted(calls, "done", repeat=True)
     agent = Agent("a", model=model, tools=fns, hooks=adk_callbacks(**callbacks))
-    return Runner(agent, store=store)
+    return OneUser(agent, store=store)
 
 
 async def ran(runner, **options):
@@ -55,7 +55,7 @@ def test_the_model_is_not_shown_tool_context():
     assert (made.name, made.description) == ("book", "Book a room.")
     assert list(made.schema["properties"]) == ["city", "nights"]
     model = Scripted(ToolCall("book", {"city": "Oslo", "tool_context": 1, "x": 2}, "c1"), "done")
-    values, _ = asyncio.run(ran(Runner(Agent("a", model=model, tools=[made]))))
+    values, _ = asyncio.run(ran(OneUser(Agent("a", model=model, tools=[made]))))
     assert values == [["Oslo", 1, "p", {"x": 2}, "c1", "u"]]
 
 
@@ -227,7 +227,7 @@ def test_skip_summarization_makes_the_result_the_reply(run):
     assert run(edited).unwrap().text == "as it is!"
     hooks = adk_callbacks(before_tool_callback=skip)
     assert (
-        run(Runner(Agent("a", model=Scripted(ADD), tools=[add], hooks=hooks))).unwrap().text == "3"
+        run(OneUser(Agent("a", model=Scripted(ADD), tools=[add], hooks=hooks))).unwrap().text == "3"
     )
 
 
@@ -237,7 +237,7 @@ def test_a_callback_can_escalate_out_of_a_loop():
 
     model = Scripted("again", repeat=True)
     agent = Agent("a", model=model, hooks=adk_callbacks(after_agent_callback=enough))
-    Runner(Loop("loop", [agent])).run_sync("hi").unwrap()
+    OneUser(Loop("loop", [agent])).run_sync("hi").unwrap()
     assert len(model.requests) == 2
 
 

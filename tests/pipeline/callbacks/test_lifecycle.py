@@ -15,13 +15,13 @@ from pipeline import (
     ModelError,
     Parallel,
     Paused,
-    Runner,
     ToolCall,
     before,
     guard,
 )
 from pipeline.callbacks import AgentHooks, RunHooks, agent_hooks, run_hooks
 from pipeline.testing import Scripted
+from tests.helpers import OneUser
 from tests.pipeline.callbacks.running import ADD, add, every_way, streamed
 
 RARE = ("on_guardrail", "on_session_load", "on_session_save")
@@ -57,7 +57,7 @@ def order(log):
 def test_the_runs_hook_fires_first_on_starts_and_on_ends(run):
     log = []
     agent = Agent("a", model=Scripted(ADD, "3"), tools=[add], hooks=agent_log(log, "a"))
-    assert run(Runner(agent, hooks=run_log(log))).unwrap().text == "3"
+    assert run(OneUser(agent, hooks=run_log(log))).unwrap().text == "3"
     llm = ["run.llm_start", "a.llm_start", "run.llm_end", "a.llm_end"]
     tool = ["run.tool_start", "a.tool_start", "run.tool_end", "a.tool_end"]
     assert order(log) == ["run.agent_start", "a.start", *llm, *tool, *llm, "run.agent_end", "a.end"]
@@ -78,7 +78,7 @@ def handing_over(log, target="b"):
 def test_a_handoff_is_told_to_the_run_and_right_after_to_the_incoming_agent(run):
     log = []
     hooks = run_log(log, events=["on_agent_start", "on_agent_end", "on_handoff"])
-    run(Runner(handing_over(log), hooks=hooks + run_log(log, "run2", ["on_handoff"]))).unwrap()
+    run(OneUser(handing_over(log), hooks=hooks + run_log(log, "run2", ["on_handoff"]))).unwrap()
     assert order(log) == [
         *["run.agent_start", "a.start", "run.handoff", "run2.handoff", "b.handoff"],
         *["run.agent_end", "a.end", "run.agent_start", "b.start", "run.agent_end", "b.end"],
@@ -89,7 +89,7 @@ def test_a_handoff_is_told_to_the_run_and_right_after_to_the_incoming_agent(run)
 def test_the_incoming_agent_is_told_with_no_run_hooks_and_after_a_redirect():
     log = []
     redirect = Hooks(handoff=[before(lambda ctx, handoff: evolve(handoff, target="c"))])
-    Runner(handing_over(log), hooks=redirect).run_sync("hi").unwrap()
+    OneUser(handing_over(log), hooks=redirect).run_sync("hi").unwrap()
     assert order(log) == ["a.start", "a.end", "c.handoff", "c.start", "c.end"]
     assert log[2][2:] == ("c", "a")
 
@@ -98,7 +98,7 @@ def test_a_denied_handoff_is_a_verdict_and_no_handoff():
     log = []
     hooks = run_log(log, events=["on_handoff", "on_guardrail"])
     hooks += Hooks(handoff=[guard(lambda ctx, handoff: Denied("no"))])
-    assert Runner(handing_over(log), hooks=hooks).run_sync("hi").unwrap().text == "stayed"
+    assert OneUser(handing_over(log), hooks=hooks).run_sync("hi").unwrap().text == "stayed"
     assert order(log) == ["a.start", "run.guardrail", "a.end"]
 
 
@@ -108,7 +108,7 @@ def test_parallel_agents_and_agents_as_tools_each_get_their_own_events():
     asks = Scripted(ToolCall("inner", {"request": "x"}), "left")
     left = Agent("left", model=asks, tools=[inner], hooks=agent_log(log, "left"))
     right = Agent("right", model=Scripted("right"), hooks=agent_log(log, "right"))
-    Runner(Parallel("both", [left, right]), hooks=run_log(log)).run_sync("hi").unwrap()
+    OneUser(Parallel("both", [left, right]), hooks=run_log(log)).run_sync("hi").unwrap()
     assert all(who in ("run", agent) for who, _, agent, *_ in log)
     for name in ("inner", "left", "right"):
         own = [entry for entry in log if entry[2] == name]
@@ -121,7 +121,7 @@ def test_parallel_agents_and_agents_as_tools_each_get_their_own_events():
 def test_each_start_has_one_end_that_is_given_the_failure(run):
     log, down = [], ModelError("down")
     agent = Agent("a", model=Scripted(down), hooks=agent_log(log, "a"))
-    assert run(Runner(agent, hooks=run_log(log))).failure() == down
+    assert run(OneUser(agent, hooks=run_log(log))).failure() == down
     assert order(log)[4:] == ["run.llm_end", "a.llm_end", "run.agent_end", "a.end"]
     assert [entry[-1] for entry in log[4:]] == [down] * 4
 
@@ -133,7 +133,7 @@ async def test_a_cancelled_run_ends_its_hooks_in_order():
         started.set()
         await asyncio.Event().wait()
 
-    runner = Runner(Agent("a", model=stuck, hooks=agent_log(log, "a")), hooks=run_log(log))
+    runner = OneUser(Agent("a", model=stuck, hooks=agent_log(log, "a")), hooks=run_log(log))
     task = asyncio.create_task(runner.run("hi"))
     await asyncio.wait_for(started.wait(), 30)
     task.cancel()
@@ -151,7 +151,7 @@ def test_a_resumed_agent_is_not_told_of_its_handoff_again():
 
     hooks = agent_log(log, "b", ["on_handoff"]) + Hooks(tool=[approval])
     b = Agent("b", model=Scripted(ADD, "3"), tools=[add], hooks=hooks)
-    runner = Runner(Agent("a", model=Scripted(ToolCall("transfer_to_b")), handoffs=[b]))
+    runner = OneUser(Agent("a", model=Scripted(ToolCall("transfer_to_b")), handoffs=[b]))
     [pending] = runner.run_sync("hi").unwrap().pending
     assert runner.resume_sync({pending.id: Approve()}).unwrap().text == "3"
     assert order(log) == ["b.handoff"]
@@ -164,7 +164,7 @@ def test_verdicts_and_sessions_are_told_to_the_run():
         tool=[guard(lambda ctx, call: Denied("not that"))],
     )
     agent = Agent("a", model=Scripted(ADD, "sorry"), tools=[add], hooks=rules)
-    runner = Runner(agent, hooks=run_log(log, events=RARE))
+    runner = OneUser(agent, hooks=run_log(log, events=RARE))
     runner.run_sync("hi", session_id="s").unwrap()
     assert runner.run_sync("bad", session_id="s").unwrap().blocked
     stored = asyncio.run(runner.session(session_id="s")).messages
@@ -186,7 +186,7 @@ def test_any_object_will_do_and_its_errors_change_nothing(caplog):
             seen.append((context.context, context.user_id, messages[-1].text))
             raise KeyError("secret")
 
-    runner = Runner(Agent("a", model=Scripted(["o", "k"])), hooks=run_hooks(Plain()))
+    runner = OneUser(Agent("a", model=Scripted(["o", "k"])), hooks=run_hooks(Plain()))
     chunks, result = streamed(runner, deps="pool", user_id="u")
     assert (chunks, result.unwrap().text, seen) == (["o", "k"], "ok", [("pool", "u", "hi")])
     assert "Plain.on_llm_start" in caplog.text

@@ -11,7 +11,6 @@ from middlewares import cache, guardrail, redact, retry
 from pipeline import (
     Agent,
     Hooks,
-    HookWarning,
     Loop,
     Media,
     Message,
@@ -126,10 +125,10 @@ def test_a_runner_shows_the_resolved_order_and_whose_each_layer_is():
 def test_order_warnings_are_shown_even_among_many_agents():
     many = [agent(f"a{index}", instructions="Folded.") for index in range(9)]
     guarded = agent("guarded", hooks=Hooks(model=[guardrail(["hack"])]))
-    with pytest.warns(HookWarning) as warned:
-        runner = Runner(Loop("all", [*many, guarded]), hooks=Hooks(model=[cache()]))
+    hooks = Hooks(model=[cache()], waive=["cache-outside-guardrail"])
+    runner = Runner(Loop("all", [*many, guarded]), hooks=hooks)
     for form in str(runner), Page(runner).shown:
-        assert form.count(str(warned[0].message)) == 1
+        assert form.count("cache is outside guardrail") == 1
     assert "Folded." not in Page(runner).shown
     assert "cache is outside guardrail" in Page(Stack(cache(), guardrail(["hack"]))).shown
 
@@ -137,14 +136,15 @@ def test_order_warnings_are_shown_even_among_many_agents():
 def test_a_warning_about_two_stacks_is_shown():
     outer = describe("outer", inside={"*:inner": "it must not be"})(passing)
     root = agent(handoffs=[agent("b", hooks=Hooks(tool=[named("inner")]))])
-    with pytest.warns(HookWarning) as warned:
-        runner = Runner(root, hooks=Hooks(run=[outer]))
-    assert str(runner).count(str(warned[0].message)) == 1
+    runner = Runner(root, hooks=Hooks(run=[outer], waive=["outer-outside-inner"]))
+    assert str(runner).count("outer is outside inner") == 1
 
 
 def test_layers_that_can_never_run_are_pointed_out():
     child = agent("child", hooks=Hooks(run=[passing]))
-    loop = Loop("loop", [child], hooks=Hooks(run=[passing], model=[passing]))
+    loop = Loop(
+        "loop", [child], hooks=Hooks(run=[passing], model=[passing], waive=["passing-never-runs"])
+    )
     for value in loop, Runner(loop):
         assert "The `model` layers of loop never run" in str(value)
         assert "The `run` layers of child never run" in str(value)
@@ -178,10 +178,10 @@ async def test_a_pause_shows_the_call_and_its_id():
 
     call = ToolCall("refund", {"booking": "BK001"})
     runner = Runner(agent("a", call, tools=[refund], hooks=Hooks(tool=[ask])))
-    reply = (await runner.run("hi")).unwrap()
+    reply = (await runner.run("hi", user_id="u")).unwrap()
     expected = f'pending: refund(booking="BK001")\n  approval: Sure?\n  id: {reply.pending[0].id}'
     assert str(reply) == expected
-    assert str(await runner.session()).endswith(expected)
+    assert str(await runner.session(user_id="u")).endswith(expected)
 
 
 async def test_all_text_stays_text():
@@ -196,8 +196,8 @@ async def test_all_text_stays_text():
     model = Scripted(ToolCall("fail", {"text": nasty}), nasty, name=nasty)
     one = Agent("a", model=model, instructions=nasty, tools=[fail], hooks=hooks)
     runner = Runner(one)
-    reply = (await runner.run(nasty.replace("\ud800", ""), trace=True)).unwrap()
-    session = await runner.session()
+    reply = (await runner.run(nasty.replace("\ud800", ""), user_id="u", trace=True)).unwrap()
+    session = await runner.session(user_id="u")
     for value in hooks.model, hooks, one, runner, reply, reply.message, reply.trace, session:
         page = Page(value)
         assert page.tags <= {"div", "span", "b", "details", "summary", "ins", "del"}
@@ -218,10 +218,10 @@ async def test_fifty_layers_and_two_hundred_messages_stay_short_and_lose_nothing
     layers = [named(f"layer{index}") for index in range(49)]
     runner = Runner(agent("a", "long " * 5000 + "end", hooks=Hooks(model=[*layers, shout])))
     history = [Message.user(f"message {index}.") for index in range(200)]
-    trace = (await runner.run("hi", history=history, trace=True)).unwrap().trace
+    trace = (await runner.run("hi", history=history, user_id="u", trace=True)).unwrap().trace
     assert "50. shout" in Page(runner).shown
     assert max(map(len, str(runner).splitlines())) < 60
-    session = await runner.session()
+    session = await runner.session(user_id="u")
     for value, folded in (session, ["message 0.", "end"]), (trace, ["MESSAGE 0.", "layer48"]):
         page = Page(value)
         assert len(page.shown) < 5000

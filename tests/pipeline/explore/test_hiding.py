@@ -17,7 +17,6 @@ from pipeline import (
     Message,
     ModelError,
     Provide,
-    Runner,
     Set,
     ToolCall,
     after,
@@ -28,6 +27,7 @@ from pipeline import (
 )
 from pipeline.explore import Change, to_html
 from pipeline.testing import Scripted
+from tests.helpers import OneUser
 
 EMAIL = "zelda@hyrule.example"
 
@@ -40,7 +40,7 @@ def everything(trace):
 
 def traced(message, *answers, tools=(), history=(), agent_options=None, **hooks):
     agent = Agent("a", model=Scripted(*answers), tools=tools, **agent_options or {})
-    result = Runner(agent, hooks=Hooks(**hooks)).run_sync(message, history=history, trace=True)
+    result = OneUser(agent, hooks=Hooks(**hooks)).run_sync(message, history=history, trace=True)
     return (result.unwrap() if isinstance(result, Success) else result.failure()).trace
 
 
@@ -190,7 +190,7 @@ async def test_what_never_appears_even_when_revealed():
     cause = OSError("s3cret-quoted")
     model = Scripted(ToolCall("pay"), ModelError(f"Failed: {cause}", cause=cause))
     agent = Agent("a", model=model, tools=[pay], settings={"headers": {"key": "s3cret-key"}})
-    runner = Runner(agent, hooks=Hooks(tool=[sign]))
+    runner = OneUser(agent, hooks=Hooks(tool=[sign]))
     (pending,) = (await runner.run("hi")).unwrap().pending
     result = await runner.resume({pending.id: Provide("s3cret-token")}, deps="s3cret", trace=True)
     trace = result.failure().trace
@@ -209,7 +209,7 @@ def test_what_went_from_a_failure_is_hidden_further_in():
 
 async def test_the_real_mask_over_two_turns_hides_its_values_and_its_map_but_not_its_kinds():
     model = Scripted("Noted [EMAIL_1].", "The booking is [BOOKING_1], for [EMAIL_1].")
-    runner = Runner(Agent("a", model=model), hooks=mask(patterns={"booking": r"BK\d+"}))
+    runner = OneUser(Agent("a", model=model), hooks=mask(patterns={"booking": r"BK\d+"}))
     for message in f"I am {EMAIL}, with BK77123", "Which booking?":
         trace = (await runner.run(message, trace=True)).unwrap().trace
         assert not re.search("zelda|77123|private:", everything(trace))

@@ -18,7 +18,6 @@ from pipeline import (
     ModelError,
     ModelResponse,
     Paused,
-    Runner,
     Set,
     TextChunk,
     ToolCall,
@@ -27,6 +26,7 @@ from pipeline import (
 )
 from pipeline.explore import Change
 from pipeline.testing import Scripted
+from tests.helpers import OneUser
 
 
 async def refund(booking: str) -> str:
@@ -40,7 +40,7 @@ async def through(ctx, payload, next):
 
 def runner(*answers, tools=(refund,), **hooks):
     agent = Agent("support", model=Scripted(*answers), tools=tools, hooks=Hooks(**hooks))
-    return Runner(agent)
+    return OneUser(agent)
 
 
 async def trace_of(runner, message="hi", **options):

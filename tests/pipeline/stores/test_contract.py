@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from pipeline import Add, Agent, Append, Conflict, Delete, Message, Runner, Set
+from pipeline import Add, Agent, Append, Conflict, Delete, Message, Set
 from pipeline.stores.base import Stored
 from pipeline.testing import Scripted
 from pipeline.values.storage import Artifact, SessionKey
+from tests.helpers import OneUser
 from tests.pipeline.samples import AWKWARD, CONVERSATION
 from tests.pipeline.stores.samples import JOURNAL, KEY, PAUSE, held, pause_in, say
 
@@ -113,7 +114,7 @@ async def test_runs_on_one_session_wait_their_turn(new_store):
         return f"{len(request.messages)}"
 
     runners = [
-        Runner(Agent("a", model=Scripted(echo, repeat=True)), store=new_store()) for _ in "ab"
+        OneUser(Agent("a", model=Scripted(echo, repeat=True)), store=new_store()) for _ in "ab"
     ]
     results = await asyncio.gather(*(runners[n % 2].run("hi") for n in range(12)))
     assert sorted(int(it.unwrap().text) for it in results) == list(range(1, 24, 2))

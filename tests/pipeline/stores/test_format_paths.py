@@ -15,13 +15,12 @@ from pipeline import (
     ModelError,
     Parallel,
     Paused,
-    Runner,
     Sequential,
     ToolCall,
     ToolResult,
 )
 from pipeline.testing import Scripted
-from tests.helpers import assert_valid, history
+from tests.helpers import OneUser, assert_valid, history
 from tests.pipeline.stores.samples import restore
 
 # What `office(url, []).run("go")` left in release 0.1.0. Never regenerate it.
@@ -74,7 +73,7 @@ def office(url, done):
         agent("closer", "", instructions="Sent {temp:draft}."),
     ]
     desk = agent("desk", ToolCall("transfer_to_team"), handoffs=[Sequential("team", steps)])
-    return Runner(desk, store=url)
+    return OneUser(desk, store=url)
 
 
 async def test_a_nested_turn_that_paused_in_version_1_repeats_no_work(sqlite_url):

@@ -2,10 +2,11 @@
 
 import pytest
 
-from pipeline import Add, Agent, Hooks, Runner, StoreError
+from pipeline import Add, Agent, Hooks, StoreError
 from pipeline.stores import MemoryStore, SessionKey, with_services
 from pipeline.testing import Scripted
 from pipeline.values.frozen import thaw
+from tests.helpers import OneUser
 from tests.pipeline.stores.samples import say
 
 KEY = SessionKey("default", "default", "default")
@@ -13,7 +14,7 @@ KEY = SessionKey("default", "default", "default")
 
 def runner_on(store, *layers):
     agent = Agent("a", model=Scripted("ok", repeat=True))
-    return Runner(agent, hooks=Hooks(run=layers), store=store)
+    return OneUser(agent, hooks=Hooks(run=layers), store=store)
 
 
 async def held_by(store):

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from returns.result import Failure, Success
 
 from middlewares import approval
-from pipeline import Add, Agent, Hooks, LimitExceeded, Message, ModelResponse, Runner, ToolCall
+from pipeline import Add, Agent, Hooks, LimitExceeded, Message, ModelResponse, ToolCall
+from tests.helpers import OneUser
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["tests.pipeline.stores.preloaded"])
@@ -43,7 +44,7 @@ def bank(store, ledger, **layers):
             os.kill(os.getpid(), signal.SIGKILL)
         return f"paid {to}"
 
-    return Runner(Agent("bank", model=teller, tools=[pay], hooks=Hooks(**layers)), store=store)
+    return OneUser(Agent("bank", model=teller, tools=[pay], hooks=Hooks(**layers)), store=store)
 
 
 def careful_bank(store, ledger):

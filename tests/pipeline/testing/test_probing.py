@@ -53,7 +53,7 @@ def test_the_default_answer_fits_the_hook_point(payload, value):
         (ToolResult(1, final=True), Success(ToolResult(1, final=True))),
         (Denied("No."), Failure(Denied("No."))),
         (Failure(Denied("No.")), Failure(Denied("No."))),
-        (lambda ctx, call: [ctx.call_id, call.name], Success(ToolResult(["c1", "search"]))),
+        (lambda ctx, call: [call.id, call.name], Success(ToolResult(["c1", "search"]))),
     ],
 )
 def test_each_kind_of_answer(answer, result):

@@ -5,12 +5,12 @@ from typing import TypeAlias
 
 from attrs import evolve
 
-from pipeline.explore.diffs import changed_rows, pieces
-from pipeline.explore.hiding import Hider, Removals
-from pipeline.explore.markup import clip
-from pipeline.explore.records import Record
-from pipeline.explore.rows import Row, literal, rows_of
-from pipeline.explore.trace import Change, Node, Trace, gaps
+from pipeline.tracing.diffs import changed_rows, pieces
+from pipeline.tracing.hiding import Hider, Removals
+from pipeline.tracing.records import Record
+from pipeline.tracing.rows import Row, literal, rows_of
+from pipeline.tracing.trace import Change, Node, Trace, gaps
+from pipeline.values.display import clip
 from pipeline.values.effects import PRIVATE, Append, Effect, Set
 from pipeline.values.frozen import map_strings
 from pipeline.values.payloads import Handoff, ModelRequest

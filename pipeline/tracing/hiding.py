@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 
 from ahocorasick_rs import AhoCorasick, Implementation
 
-from pipeline.explore.diffs import PLACEHOLDER, pieces, shared_start, tokens
-from pipeline.explore.rows import Row
+from pipeline.tracing.diffs import PLACEHOLDER, pieces, shared_start, tokens
+from pipeline.tracing.rows import Row
 
 HIDDEN = "‹hidden›"
 _SEPARATORS = "-_.,:;/\\()[]{}<>\"'"

@@ -7,13 +7,13 @@ from typing import Any
 from attrs import Factory, define
 from returns.result import Failure, Success
 
-from pipeline.core.layer import Outcome, Point
-from pipeline.explore.trace import Verdict
+from pipeline.core.layer import Outcome
 from pipeline.values.effects import Effect
 from pipeline.values.failures import Blocked, Crashed, Denied, HookError, LimitExceeded
 from pipeline.values.pauses import Paused
+from pipeline.values.verdicts import Action, Point
 
-_FAILURES: dict[type[HookError], Verdict] = {
+_FAILURES: dict[type[HookError], Action] = {
     Blocked: "refused",
     Denied: "refused",
     LimitExceeded: "refused",
@@ -81,7 +81,7 @@ class Record:
         return failure is not None and not any(_same(failure, it.failure) for it in self.children)
 
     @property
-    def outcome(self) -> Verdict:
+    def outcome(self) -> Action:
         """What this call itself did."""
         if self.result is None:
             return "cancelled"

@@ -2,20 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, get_args
 
 from attrs import asdict, field, fields, frozen
 
-from pipeline.core.layer import POINTS, Point
 from pipeline.values.display import Drawn
 from pipeline.values.effects import Effect
+from pipeline.values.verdicts import POINTS, Action, Point
 
-Verdict: TypeAlias = Literal[
-    "passed", "edited", "answered", "retried", "refused", "paused", "failed", "crashed", "cancelled"
-]
-OUTCOMES: tuple[Verdict, ...] = get_args(Verdict)
+OUTCOMES: tuple[Action, ...] = get_args(Action)
 
 
 @frozen
@@ -40,7 +38,7 @@ class Node:
     name: str
     point: Point
     subject: str
-    outcome: Verdict
+    outcome: Action
     failure: str = ""
     agent_name: str = field(repr=False)
     is_layer: bool = field(repr=False)
@@ -96,7 +94,7 @@ class Trace(_Revealable, Drawn):
         name: str | None = None,
         *,
         point: Point | None = None,
-        outcome: Verdict | None = None,
+        outcome: Action | None = None,
         subject: str | None = None,
     ) -> list[Node]:
         """The calls of layers that match all that is given. For handlers too, iterate."""
@@ -135,14 +133,15 @@ class Trace(_Revealable, Drawn):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a .json file, or an .html file that needs nothing else."""
-        from pipeline.explore.markup import page
-
         file = Path(path)
         suffix = file.suffix.lower()
         if suffix not in (".json", ".html", ".htm"):
             raise ValueError(f"A trace is saved as .json or .html. Rename {file.name!r}.")
-        text = self.to_json() if suffix == ".json" else page("Trace", self._repr_html_())
+        text = self.to_json() if suffix == ".json" else self._page()
         file.write_text(text, encoding="utf-8")
+
+    def _page(self) -> str:
+        return str(import_module("pipeline.explore.markup").page("Trace", self._repr_html_()))
 
 
 def _unpickle(nodes: list[Node], revealed: bool) -> Trace:

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import NamedTuple
 
-from pipeline.explore.rows import Row
+from pipeline.tracing.rows import Row
 
 PLACEHOLDER = re.compile(r"[\[<{⟦]+[A-Z][A-Z_]*_[0-9A-Fa-f]+[\]>}⟧]+")
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u9fff"  # Thai, Japanese and Chinese: a token a character.

@@ -1,0 +1,112 @@
+"""What stands behind a context: the call that it belongs to, and the run that makes the call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from attrs import define
+
+from pipeline.values.effects import Effect
+from pipeline.values.failures import HookError
+from pipeline.values.frozen import EMPTY
+from pipeline.values.messages import Message, ToolCall
+from pipeline.values.pauses import Decided, Path
+from pipeline.values.payloads import Tool
+from pipeline.values.storage import Artifact, Memory, SessionKey
+from pipeline.values.usage import Usage
+from pipeline.values.verdicts import Point
+
+T = TypeVar("T")
+# Takes a `Message` or a `ToolResult`, and gives it back without what must not be kept.
+Redaction: TypeAlias = Callable[[Any], Any]
+# Told of each real model call: what it used, and the name of the model.
+Meter: TypeAlias = Callable[[Usage, str], None]
+
+
+class Services(Protocol):
+    """The part of a store that a context uses directly."""
+
+    async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int: ...
+    async def load_artifact(
+        self, key: SessionKey, name: str, version: int | None
+    ) -> Artifact | None: ...
+    async def list_artifacts(self, key: SessionKey) -> list[str]: ...
+    async def search_memory(self, key: SessionKey, query: str, limit: int) -> list[Memory]: ...
+
+
+class Invocation(Protocol):
+    """What a context needs of a run. `pipeline.runtime.Run` is the one that there is."""
+
+    id: str
+    key: SessionKey
+    deps: Any
+    state: Mapping[str, Any]
+    usage: Usage
+    anonymous: bool
+    rehearsal: bool
+    secrets: frozenset[str]
+    buffering: set[str]  # The layers that the log has named for holding the stream back.
+
+    @property
+    def services(self) -> Services: ...
+    @property
+    def agents(self) -> Mapping[str, Any]: ...
+    async def apply(self, *effects: Effect) -> Mapping[str, Any]: ...
+    async def credential(self, name: str) -> str | None: ...
+    def rehearse(self) -> "Invocation": ...
+    def hide(self, redaction: Redaction) -> None: ...
+    def conceal(self, text: str) -> str: ...
+    def note_refusal(self, refusal: HookError, instead_of: HookError | None) -> None: ...
+
+
+class FinalCall(NamedTuple):
+    """A call with the arguments that its tool will get, as JSON in `call` and as `typed` values.
+
+    `given` is what they were made from. With a `problem`, the call cannot run.
+    """
+
+    call: ToolCall
+    tool: Tool | None
+    given: Mapping[str, Any]
+    typed: Mapping[str, Any] = EMPTY
+    problem: HookError | None = None
+
+
+@define(eq=False)
+class Site:
+    """One call of one stack. All the contexts of that call share it, and no layer needs it."""
+
+    run: Invocation
+    point: Point
+    path: Path
+    agent_name: str
+    subject: str = ""  # The name of the model, tool, agent or handoff target.
+    positions: Mapping[tuple[Point, int], str] = EMPTY  # type: ignore[assignment]
+    handler: Any = None
+    message: Message | None = None  # The user's, as the layers so far have left it.
+    host: Any = None
+    delegated: bool = False
+    redactions: tuple[Redaction, ...] = ()  # Those of the innermost context yet.
+    tools: Mapping[str, Tool] = EMPTY
+    # From before a pause:
+    decisions: Sequence[Decided] = ()
+    resumed: bool = False
+    held: tuple[str, Any] | None = None  # A digest of what the handler was asked, and its answer.
+    call_id: str = ""
+    # As the call goes on:
+    started: bool = False
+    failure: HookError | None = None  # What last came out of a layer, on its way to the next.
+    answered: tuple[Any, Any] | None = None  # What the handler was last asked, and what it gave.
+    known_key: str = ""
+
+    def redacted(self, content: T) -> T:
+        """A message or result as this call's layers would leave it."""
+        for redaction in reversed(self.redactions):
+            content = redaction(content)
+        return content
+
+    @property
+    def key(self) -> str:
+        """A name that no other call has. Those of the calls inside this one start with it."""
+        if not self.known_key:
+            self.known_key = "".join([f"{step}/" for step in (self.run.id, *self.path)])
+        return self.known_key

@@ -1,0 +1,283 @@
+"""Composes an agent's stacks, once, so that its policies judge the call that will really run."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, Protocol
+
+from attrs import evolve
+from returns.result import Failure, Success
+
+from pipeline.core.context import Context
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import Handler, Layer, Outcome, edited
+from pipeline.core.links import chain, checked, link
+from pipeline.runtime.arguments import is_incomplete, revised, same_call, settle
+from pipeline.runtime.pauses import held_answer, rejection
+from pipeline.runtime.tools import provider_tool_names, without_secrets
+from pipeline.values.effects import Effect
+from pipeline.values.failures import Crashed, Denied
+from pipeline.values.messages import Message, ToolCall, ToolResult
+from pipeline.values.payloads import POINT_OF, AgentCall, Handoff, ModelRequest, ModelResponse, Tool
+from pipeline.values.verdicts import Point
+
+Layers = Sequence[Layer[Any, Any]]
+Choice = Callable[[Layer[Any, Any]], object]
+_KINDS = {point: kind for kind, point in POINT_OF.items()}
+
+
+class Step(NamedTuple):
+    """A layer or, with no `name`, a handler. `beneath` counts the steps further in."""
+
+    name: str
+    beneath: int
+
+
+class Watcher(Protocol):
+    """Sees every step of a run, as a trace does."""
+
+    def around(
+        self, step: Step, ctx: Context, payload: Any, call: Handler[Any, Any]
+    ) -> Awaitable[Outcome[Any]]:
+        """Give `call(ctx, payload)`."""
+
+    def wrote(self, effects: Sequence[Effect]) -> None:
+        """These effects have just been applied."""
+
+
+Spy = Callable[[Handler[Any, Any], Step], Handler[Any, Any]]
+
+
+class Stacks:
+    """One agent's hooks, composed. Each call brings its own innermost handler."""
+
+    def __init__(
+        self,
+        name: str,
+        hooks: Hooks,
+        tools: Mapping[str, Tool],
+        positions: Mapping[tuple[Point, int], str],
+    ) -> None:
+        self.name, self.hooks, self.tools, self.positions = name, hooks, tools, positions
+        self.plain = self._composed(lambda handler, step: handler)
+
+    def named(self, name: str) -> "Stacks":
+        """The same stacks, for the calls of another agent."""
+        other = copy(self)
+        other.name = name
+        return other
+
+    @cached_property
+    def watched(self) -> Mapping[Point, Handler[Any, Any]]:
+        """Composed on first use, so that watching costs nothing when it is off."""
+        return self._composed(_watching)
+
+    def _composed(self, spy: Spy) -> dict[Point, Handler[Any, Any]]:
+        innermost: dict[Point, Any] = {
+            "run": _enter,
+            "agent": _enter,
+            "model": partial(_ask, self),
+            "handoff": partial(_hand_over, self.hooks.handoff),
+        }
+        handlers = {
+            point: _linked(self.hooks.stacks[point], _last(handler, point, spy), point, spy)
+            for point, handler in innermost.items()
+        }
+        return handlers | {"tool": _tool_stack(self.hooks.tool.layers, spy)}
+
+    async def vetted(self, ctx: Context, request: ModelRequest) -> ModelRequest:
+        """The request without the provider's tools that a tool policy would not let through.
+
+        They run at the provider, so each is judged beforehand, as a call with no arguments.
+        """
+        offered = []
+        for spec in request.provider_tools:
+            if all([await self._allows(ctx, name) for name in provider_tool_names(spec)]):
+                offered.append(spec)
+        unchanged = len(offered) == len(request.provider_tools)
+        return request if unchanged else evolve(request, provider_tools=offered)
+
+    async def _allows(self, ctx: Context, name: str) -> bool:
+        async def allowed(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+            return Success(ToolResult(""))
+
+        trial, final = ctx.rehearsing(), settle(ToolCall(name), None)
+        trial.site.point = "tool"
+        policies = _only(self.hooks.tool, lambda layer: "policy" in layer.roles)
+        result = await chain(policies, allowed, ToolCall)(evolve(trial, final=final), final.call)
+        if isinstance(result, Failure):
+            message, layer = f"The provider's tool {name} was withheld.", result.failure().layer
+            ctx.site.run.note_refusal(Denied(message, layer=layer, point="tool"), None)
+        return isinstance(result, Success)
+
+
+def _only(layers: Layers, chosen: Choice) -> Layers:
+    """The chosen layers, still in their wrappers."""
+    return edited(layers, lambda layer: None if layer.parts or chosen(layer) else ())
+
+
+def _judges(layer: Layer[Any, Any]) -> bool:
+    return "policy" in layer.roles or "audit" in layer.roles
+
+
+def _watching(handler: Handler[Any, Any], step: Step) -> Handler[Any, Any]:
+    async def watched(ctx: Context, payload: object) -> Outcome[Any]:
+        watcher: Watcher | None = getattr(checked(ctx, payload, object).site.run, "watcher", None)
+        if watcher is None:
+            return await handler(ctx, payload)
+        return await watcher.around(step, ctx, payload, handler)
+
+    return watched
+
+
+def _last(handler: Any, point: Point, spy: Spy) -> Handler[Any, Any]:
+    return spy(link(handler, _KINDS[point]), Step("", 0))
+
+
+def _linked(layers: Layers, inner: Handler[Any, Any], point: Point, spy: Spy) -> Handler[Any, Any]:
+    for beneath, layer in enumerate(reversed(layers), 1):
+        inner = spy(chain([layer], inner, _KINDS[point]), Step(layer.name, beneath))
+    return inner
+
+
+# The innermost handlers.
+
+
+async def _enter(ctx: Context, payload: Message | AgentCall) -> Outcome[Any]:
+    site = ctx.site
+    if site.decisions and (refusal := rejection(site)):
+        return Failure(refusal)
+    site.message = payload if isinstance(payload, Message) else payload.message
+    return await site.handler(ctx, payload)  # type: ignore[no-any-return]
+
+
+async def _ask(stacks: Stacks, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+    site = ctx.site
+    if site.decisions and (refusal := rejection(site)):
+        return Failure(refusal)
+    result: Outcome[ModelResponse]
+    if site.held and (held := held_answer(site, request)):
+        result = Success(ModelResponse(held))
+    else:
+        site.started = True
+        sent = await stacks.vetted(ctx, request) if request.provider_tools else request
+        result = await site.handler(ctx, sent)
+    if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
+        site.answered = request, response
+    return result
+
+
+async def _run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+    site, final = ctx.site, ctx.final
+    assert final is not None
+    if refusal := (site.decisions and rejection(site)) or final.problem:
+        return Failure(refusal)
+    result: Outcome[ToolResult]
+    if site.held and (held := held_answer(site, call)):
+        result = Success(held)
+    else:
+        if site.started and final.typed:  # The last attempt may have changed its values.
+            again = settle(evolve(call, args=final.given), final.tool, call.args)
+            ctx = evolve(ctx, final=again._replace(call=call))
+        site.started = True
+        result = await site.handler(ctx, call)
+    if site.run.secrets and isinstance(result, Success | Failure):
+        scrub = partial(without_secrets, secrets=site.run.secrets)
+        result = result.map(lambda value: value.map_text(scrub)).alt(
+            lambda failure: failure.replace(message=scrub(failure.message))
+        )
+    if type(result) is Success and isinstance(value := result.unwrap(), ToolResult):
+        site.answered = call, value
+    return result
+
+
+async def _hand_over(layers: Layers, ctx: Context, handoff: Handoff) -> Outcome[Handoff]:
+    site = ctx.site
+    if refusal := rejection(site):
+        return Failure(refusal)
+
+    async def sealed(ctx: Context, judged: Handoff) -> Outcome[Handoff]:
+        if judged.target != handoff.target:
+            return Failure(Crashed("A policy redirected a handoff that it was only to judge."))
+        return await site.handler(ctx, judged)  # type: ignore[no-any-return]
+
+    judges = _only(layers, _judges) if handoff.target != site.subject else ()
+    return await chain(judges, sealed, Handoff)(ctx, handoff)
+
+
+# The tool stack has a checkpoint after each layer, in case that has changed the call.
+
+
+def _may_mend(layer: Layer[Any, Any]) -> bool:
+    return "observer" in layer.roles or "rewriter" in layer.roles
+
+
+def _may_complete(layer: Layer[Any, Any]) -> bool:
+    return not _judges(layer)  # Any other may be there to supply an argument.
+
+
+def _tool_stack(layers: Layers, spy: Spy) -> Handler[ToolCall, ToolResult]:
+    """A call that cannot run as it is passes only the layers that might put it right."""
+    fit = _checkpointed(layers, spy, None)
+    unfit = cache(partial(_checkpointed, layers, spy))
+
+    def enter(ctx: Context, call: ToolCall) -> Awaitable[Outcome[ToolResult]]:
+        if ctx.final is None or ctx.final.problem is None:
+            return fit(ctx, call)
+        return unfit(_may_complete if is_incomplete(ctx.final) else _may_mend)(ctx, call)
+
+    return enter
+
+
+def _checkpointed(layers: Layers, spy: Spy, chosen: Choice | None) -> Handler[ToolCall, ToolResult]:
+    handler = _last(_run, "tool", spy)
+    for index in reversed(range(len(layers))):
+        for layer in _only([layers[index]], chosen) if chosen else [layers[index]]:
+            if chosen:
+                onward = partial(_once_mended, layers, index, spy, chosen)
+            else:
+                onward = partial(_second_look, layers, index, spy, handler)
+            linked = chain([layer], _checkpoint(handler, cache(onward)), ToolCall)
+            handler = spy(linked, Step(layer.name, len(layers) - index))
+    return handler
+
+
+def _checkpoint(
+    inner: Handler[ToolCall, ToolResult], if_changed: Callable[[], Handler[ToolCall, ToolResult]]
+) -> Handler[ToolCall, ToolResult]:
+    async def checkpoint(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+        if type(ctx) is Context and ctx.final and call is ctx.final.call:
+            return await inner(ctx, call)
+        ctx = checked(ctx, call, ToolCall)
+        before = ctx.final
+        assert before is not None
+        final = revised(before, call, ctx.site.tools)
+        if final.problem and not before.problem:
+            return Failure(final.problem)
+        unchanged = final.problem or (not before.problem and same_call(final.call, before.call))
+        return await (inner if unchanged else if_changed())(evolve(ctx, final=final), final.call)
+
+    return checkpoint
+
+
+def _second_look(
+    layers: Layers, index: int, spy: Spy, inner: Handler[ToolCall, ToolResult]
+) -> Handler[ToolCall, ToolResult]:
+    """The policies outside the layer that changed a call, in front of the rest of the stack."""
+
+    async def sealed(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+        final = checked(ctx, call, ToolCall).final
+        if final is None or not same_call(call, final.call):
+            return Failure(Crashed("A policy changed a call that it was only to judge again."))
+        return await inner(ctx, final.call)
+
+    outer = layers[: index + 1] if layers[index].parts else layers[:index]
+    return _linked(_only(outer, _judges), sealed, "tool", spy)
+
+
+def _once_mended(
+    layers: Layers, index: int, spy: Spy, chosen: Choice
+) -> Handler[ToolCall, ToolResult]:
+    """The layers that were passed over while the call could not run, and then the rest."""
+    passed_over = _only(layers[: index + 1], lambda layer: not chosen(layer))
+    return _checkpointed([*passed_over, *layers[index + 1 :]], spy, None)

@@ -1,0 +1,540 @@
+"""One turn. A loop makes each of its calls through a `Run`, which says what became of it."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
+from typing import Any, NamedTuple, TypedDict
+
+from attrs import asdict, evolve
+from returns.result import Failure, Success
+
+from pipeline.core.channel import Channel, Send
+from pipeline.core.context import Context
+from pipeline.core.layer import Handler, Outcome
+from pipeline.core.links import attributed
+from pipeline.core.site import FinalCall, Redaction, Site
+from pipeline.runtime import pauses
+from pipeline.runtime.arguments import same_call, settle
+from pipeline.runtime.composition import Stacks, Watcher
+from pipeline.runtime.models import Model, Route, fit_for_history
+from pipeline.runtime.outcomes import Answered, Failed, Refused, Settled, Suspended, unanswered
+from pipeline.runtime.pauses import Decisions, PausedCall
+from pipeline.runtime.services import (
+    CredentialStore,
+    NoServices,
+    Ownerless,
+    ReadOnly,
+    Services,
+    credentials_key,
+    ownerless,
+)
+from pipeline.runtime.state import RunState
+from pipeline.runtime.tools import TRANSFER, run_tool, without_secrets
+from pipeline.values.effects import TURN, Effect, Scope
+from pipeline.values.failures import (
+    Blocked,
+    Crashed,
+    Denied,
+    HookError,
+    InvalidInput,
+    LimitExceeded,
+    StoreError,
+    ToolError,
+)
+from pipeline.values.frozen import EMPTY, thaw
+from pipeline.values.ids import new_id
+from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
+from pipeline.values.pauses import Decided, Edit, Path, Paused, Pending
+from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
+from pipeline.values.storage import SessionKey
+from pipeline.values.usage import NO_USAGE, Usage
+from pipeline.values.verdicts import Point, Verdict
+
+SAVED_VERSION = 1
+_ALL_SCOPES: tuple[Scope, ...] = ("app", "user", "session")
+_UNHEARD = Channel(None)  # With it, an unstreamed run can still tell that a layer has muted it.
+_NO_SERVICES = NoServices()
+
+
+class Caps(NamedTuple):
+    """For each turn. `None` is no cap."""
+
+    model_calls: int | None
+    handoffs: int | None
+
+
+class Beginning(TypedDict, total=False):
+    """The keywords of `Runtime.begin`. `Run` explains them."""
+
+    user_id: str
+    session_id: str
+    app: str
+    state: Mapping[str, Any]
+    deps: Any
+    send: Send | None
+    saved: Mapping[str, Any] | None
+    decisions: Decisions
+    services: Services | None
+    scopes: Collection[Scope]
+    stored: Mapping[str, Any] | None
+    credentials: CredentialStore | None
+    watcher: Watcher | None
+    on_write: Callable[[Sequence[Effect]], None] | None
+    id: str
+
+
+async def _hand_over(ctx: Context, handoff: Handoff) -> Outcome[Handoff]:
+    return Success(handoff)
+
+
+class Run:
+    """One turn, from `Runtime.begin`.
+
+    Each call takes `agent`, its maker, and `within`, the context of the call that it is part of.
+    `at` is its place in the turn, by which it is known again after a pause. By default that is
+    the number of model calls so far, and then a tool call's id.
+
+    Args:
+        user_id: With none, what would be the user's belongs to the session.
+        session_id: With none, the run is a session of its own.
+        app: The tenant.
+        state: Values to set before any layer runs.
+        deps: For `ctx.deps`.
+        send: Takes each chunk that leaves the stacks. With none, the run is not streamed.
+        saved: What `saved()` gave when this turn paused.
+        decisions: Answers to any of what was pending then, by id.
+        services: A store, for artifacts, memory and the `scopes` of state that outlast the run.
+        stored: The state in that store, if you have just read it.
+        credentials: Where secrets outlast the run.
+        watcher: Sees every step.
+        on_write: Is told of each write to state.
+        id: The turn's id, if the host has one of its own.
+    """
+
+    rehearsal = False
+    secrets: frozenset[str] = frozenset()
+
+    def __init__(
+        self,
+        stacks: Mapping[str, Stacks],
+        agents: Mapping[str, Any],
+        caps: Caps,
+        *,
+        user_id: str = "",
+        session_id: str = "",
+        app: str = "default",
+        state: Mapping[str, Any] = EMPTY,
+        deps: Any = None,
+        send: Send | None = None,
+        saved: Mapping[str, Any] | None = None,
+        decisions: Decisions = EMPTY,
+        services: Services | None = None,
+        scopes: Collection[Scope] = _ALL_SCOPES,
+        stored: Mapping[str, Any] | None = None,
+        credentials: CredentialStore | None = None,
+        watcher: Watcher | None = None,
+        on_write: Callable[[Sequence[Effect]], None] | None = None,
+        id: str = "",
+    ) -> None:
+        self._stacks, self.agents, self._caps = stacks, agents, caps
+        self.deps, self.watcher, self.on_write = deps, watcher, on_write
+        self._credentials = credentials
+        self._channel = Channel(send) if send else _UNHEARD
+        self.id, self.usage = id or new_id(), NO_USAGE
+        self._model_calls = self._handoffs = self._round = 0
+        self.buffering: set[str] = set()
+        self._hidden: dict[Redaction, None] = {}
+        self._refusals: dict[int, HookError] = {}
+        self._earlier_refusals: tuple[Verdict, ...] = ()
+        self._paused: dict[Path, PausedCall] = {}
+        self._resumed: Collection[Path] = ()
+        self._provided: Mapping[str, str] = EMPTY
+        if saved or decisions:
+            state = {**self._restore(saved or {}, decisions), **state}
+
+        self.key = SessionKey(app, user_id, session_id or self.id)
+        self.anonymous = not user_id and self.key.session_id == self.id
+        if services is None:
+            services, scopes = _NO_SERVICES, ()
+        elif not user_id and "session" in scopes:
+            services, stored = Ownerless(services), stored and ownerless(stored)
+        elif not user_id:
+            scopes = [scope for scope in scopes if scope != "user"]
+        self.services = services
+        self._state = RunState(self.key, services, scopes, stored, state)
+        self.state = self._state.snapshot()
+
+    # The calls
+
+    async def model(
+        self,
+        request: ModelRequest,
+        model: Model,
+        *,
+        at: Path | None = None,
+        agent: str | Stacks | None = None,
+        within: Context | None = None,
+    ) -> Settled[ModelResponse]:
+        """Ask `model`, through the `model` stack."""
+        route = model if isinstance(model, Route) else Route(model)
+        path = (self._round,) if at is None else at
+        stacks, site = self._site("model", path, agent, within, route.name, route)
+        channel = within.channel if within else self._channel
+        channel = channel if channel and channel.forward else None
+        self._model_calls += not site.resumed
+        cap = self._over("model_calls", self._model_calls)
+        ctx = self._context(site, within, channel, request.messages)
+        if request.provider_tools:  # Before the layers too, as one of them may ask another model.
+            await self.apply()
+            request = await stacks.vetted(ctx.latest(), request)
+        result = await self._through(stacks, ctx, request, cap)
+        if type(result) is not Success:
+            return self._stopped(ctx, result)
+        self._round += 1
+        self._paused.pop(path, None)
+        return Answered(fit_for_history(result.unwrap()), result, site)
+
+    async def tool(
+        self,
+        call: ToolCall,
+        handler: Handler[ToolCall, ToolResult] = run_tool,
+        *,
+        tools: Iterable[Tool] | None = None,
+        history: tuple[Message, ...] = (),
+        at: Path | None = None,
+        agent: str | Stacks | None = None,
+        within: Context | None = None,
+    ) -> Settled[ToolResult]:
+        """Run a call, through the `tool` stack. `tools` are those on offer, if not the runtime's.
+
+        Unless the turn must end, the outcome's value is the result for the history.
+        """
+        path = (self._round, call.id or pauses.digest(call)) if at is None else at
+        paused = self._paused.get(path)
+        if paused and paused.asked not in ("", pauses.digest(call)):
+            self.withdraw(path)  # What was decided is about another call.
+            paused = None
+        stacks, site = self._site("tool", path, agent, within, call.name, handler)
+        site.tools = stacks.tools if tools is None else {tool.name: tool for tool in tools}
+        if paused:
+            final = _resettled(site, call, paused.args)
+        else:
+            final = settle(call, site.tools.get(call.name))
+        ctx = self._context(site, within, None, history, final)
+        result = await self._through(stacks, ctx, final.call)
+        if final.problem and not site.started and _failed_with(result, Crashed):
+            result = Failure(final.problem)  # A layer tripped over arguments that were no good.
+        return self._told(ctx, call, result)
+
+    async def handoff(
+        self,
+        handoff: Handoff,
+        handler: Handler[Handoff, Handoff] = _hand_over,
+        *,
+        call: ToolCall | None = None,
+        at: Path | None = None,
+        agent: str | Stacks | None = None,
+        within: Context | None = None,
+    ) -> Settled[Handoff]:
+        """Ask the `handoff` stack whether control may pass. `call` is the model's request."""
+        call = call or ToolCall(TRANSFER + handoff.target)
+        path = (self._round, call.id or call.name) if at is None else at
+        stacks, site = self._site("handoff", path, agent, within, handoff.target, handler)
+        self._handoffs += not site.resumed
+        cap = self._over("handoffs", self._handoffs)
+        ctx = self._context(site, within, None, handoff.messages, FinalCall(call, None, call.args))
+        return self._told(ctx, call, await self._through(stacks, ctx, handoff, cap))
+
+    async def reply(
+        self,
+        payload: Message | AgentCall,
+        handler: Handler[Any, Reply],
+        *,
+        history: tuple[Message, ...] = (),
+        at: Path | None = None,
+        agent: str | Stacks | None = None,
+        within: Context | None = None,
+    ) -> Settled[Reply]:
+        """Get a reply, through the `run` stack for a `Message`, or else the `agent` stack.
+
+        Pass the handler's context as `within` to the calls that it makes.
+        """
+        if isinstance(payload, Message):
+            stacks, site = self._site("run", at or (), agent, within, "turn", handler)
+            site.message = payload
+        else:
+            name = payload.agent.name
+            stacks, site = self._site("agent", at or (name,), agent or name, within, name, handler)
+            site.message = payload.message
+        ctx = self._context(site, within, within.channel if within else self._channel, history)
+        result = await self._through(stacks, ctx, payload)
+        if type(result) is not Success:
+            return self._stopped(ctx, result)
+        return Answered(result.unwrap(), result, site)
+
+    def context(
+        self,
+        *,
+        agent: str | Stacks | None = None,
+        host: Any = None,
+        send: Send | None = None,
+        message: Message | None = None,
+        delegated: bool = False,
+    ) -> Context:
+        """A context to pass as `within`, for calls that have their own `ctx.host` or stream."""
+        _, site = self._site("run", (), agent, None, "turn", None)
+        site.host, site.message, site.delegated = host, message, delegated
+        return Context(site, self.state, Channel(send) if send else self._channel)
+
+    def _site(
+        self,
+        point: Point,
+        path: Path,
+        agent: str | Stacks | None,
+        within: Context | None,
+        subject: str,
+        handler: Any,
+    ) -> tuple[Stacks, Site]:
+        if isinstance(agent, Stacks):
+            stacks, name = agent, agent.name
+        else:  # An agent that the runtime was not told of has the hooks of its first.
+            name = agent or (within.agent_name if within else next(iter(self._stacks)))
+            stacks = self._stacks.get(name) or next(iter(self._stacks.values()))
+        site = Site(self, point, path, name, subject, stacks.positions, handler)
+        if within:
+            outer = within.site
+            site.message, site.host = outer.message, outer.host
+            site.delegated = outer.delegated or outer.point == "tool"
+            site.redactions = () if point == "tool" else within.redactions
+        site.resumed = path in self._resumed
+        if site.resumed and (paused := self._paused.get(path)):
+            site.decisions, site.held, site.call_id = paused.decisions, paused.held, paused.call_id
+        return stacks, site
+
+    def _context(
+        self,
+        site: Site,
+        within: Context | None,
+        channel: Channel | None,
+        history: tuple[Message, ...],
+        final: FinalCall | None = None,
+    ) -> Context:
+        meters = within.meters if within else ()
+        return Context(site, self.state, channel, history, site.redactions, meters, final)
+
+    def _over(self, what: str, count: int) -> HookError | None:
+        cap = getattr(self._caps, what)
+        if cap is None or count <= cap:
+            return None
+        advice = f"If that many are expected, raise `max_{what}`."
+        message = f"The run reached its cap of {cap} {what.replace('_', ' ')}. {advice}"
+        return LimitExceeded(message, layer=f"max_{what}")
+
+    def _through(
+        self, stacks: Stacks, ctx: Context, payload: Any, objection: HookError | None = None
+    ) -> Any:
+        """What to await for a call's result."""
+        handler = (stacks.watched if self.watcher else stacks.plain)[ctx.site.point]
+        if objection or ctx.site.resumed or not self._state.ready:
+            return self._if_fit(handler, ctx, payload, objection)
+        return handler(ctx, payload)
+
+    async def _if_fit(
+        self, handler: Handler[Any, Any], ctx: Context, payload: Any, objection: HookError | None
+    ) -> Outcome[Any]:
+        site = ctx.site
+        paused = self._paused.get(site.path) if site.resumed else None
+        if paused and paused.agent_name not in ("", site.agent_name):
+            return Failure(moved(paused.agent_name, site.agent_name))
+        if paused and paused.pending:
+            return Failure(Paused(paused.pending.reason, pending=(paused.pending,)))
+        if objection:
+            return Failure(attributed(objection, ctx, ""))
+        try:
+            ctx = ctx.latest() if self._state.ready else await ctx.apply()
+        except HookError as failure:
+            return Failure(failure)
+        return await handler(ctx, payload)
+
+    # What each outcome means
+
+    def _told(self, ctx: Context, call: ToolCall, result: Outcome[Any]) -> Settled[Any]:
+        """The outcome of a tool call or a handoff, of which a model is told."""
+        site = ctx.site
+        refusal = pauses.rejection(site) if site.decisions else None
+        if refusal and (type(result) is Success or _failed_with(result, Denied, ToolError, Paused)):
+            maker = getattr(site.failure, "layer", "") or "reviewer"
+            result = Failure(attributed(refusal, ctx, maker))  # Whatever a layer answered.
+        if type(result) is Success:
+            value = result.unwrap()
+        elif isinstance(failure := result.failure(), Denied | ToolError):
+            value = unanswered(call, failure)
+        else:
+            return self._stopped(ctx, result, call)
+        self._paused.pop(site.path, None)
+        if isinstance(value, ToolResult):
+            value = pauses.noting_edit(value, site) if site.decisions else value
+            if value.call_id != call.id or value.name != call.name:
+                value = evolve(value, name=call.name, call_id=call.id)
+        if type(result) is Failure and isinstance(result.failure(), Denied):
+            return Refused(value, result, site)
+        return Answered(value, result, site)
+
+    def _stopped(
+        self, ctx: Context, result: Outcome[Any], call: ToolCall | None = None
+    ) -> Refused | Suspended | Failed:
+        site, failure = ctx.site, result.failure()
+        if isinstance(failure, Blocked):
+            reply = Reply(failure.message, status="blocked", agent_name=site.agent_name)
+            return Refused(self.completed(reply), result, site)
+        if not isinstance(failure, Paused):
+            return Failed(failure, result, site)
+        if not failure.pending:
+            paused = pauses.suspended(site, failure, call, ctx.final)
+            self._paused[site.path] = paused
+            failure = failure.replace(pending=(paused.pending,))
+        return Suspended(failure.pending, Failure(failure), site)
+
+    def completed(self, reply: Reply, **changes: Any) -> Reply:
+        """The reply as the turn's last word, with all its usage and refusals."""
+        return evolve(reply, usage=self.usage, refusals=self.refusals, **changes)
+
+    @property
+    def refusals(self) -> tuple[Verdict, ...]:
+        """A verdict for each block, denial and limit of the turn so far."""
+        if not self._refusals:
+            return self._earlier_refusals
+        verdicts = [
+            Verdict(it.layer, it.point or "run", "refused", getattr(it, "reason", "") or it.message)
+            for it in self._refusals.values()
+        ]
+        concealed = (evolve(it, reason=self.conceal(it.reason)) for it in verdicts)
+        return (*self._earlier_refusals, *concealed)
+
+    # Pauses
+
+    @property
+    def waiting(self) -> dict[Path, Pending]:
+        """What waits for a person, by the place of its call."""
+        return {path: call.pending for path, call in self._paused.items() if call.pending}
+
+    def withdraw(self, path: Path) -> None:
+        """Forget a pause that nobody will be asked about."""
+        del self._paused[path]
+
+    def decide(self, at: Path, *decisions: Decided) -> None:
+        """Say what was decided about a call, for a host that keeps its pauses itself."""
+        self._paused[at] = PausedCall("", decisions=decisions)
+        self._resumed = {*self._resumed, at}
+
+    def saved(self) -> dict[str, Any]:
+        """All that a later run needs to go on with this turn, as JSON data. It holds no secret."""
+        turn = {key: value for key, value in self._state.local.items() if key.startswith(TURN)}
+        return {
+            "version": SAVED_VERSION,
+            "id": self.id,
+            "usage": asdict(self.usage),
+            "counts": [self._model_calls, self._handoffs, self._round],
+            "state": thaw(turn),
+            "refusals": [asdict(verdict) for verdict in self.refusals],
+            "calls": [[list(path), call.as_json()] for path, call in self._paused.items()],
+        }
+
+    def _restore(self, saved: Mapping[str, Any], decisions: Decisions) -> Mapping[str, Any]:
+        if saved.get("version", 0) > SAVED_VERSION:
+            raise StoreError("This pause was saved by a newer hookstack. Upgrade to resume it.")
+        self.id, self.usage = saved.get("id", self.id), Usage(**saved.get("usage", {}))
+        self._model_calls, self._handoffs, self._round = saved.get("counts", (0, 0, 0))
+        self._earlier_refusals = tuple(Verdict(**it) for it in saved.get("refusals", ()))
+        self._paused = {tuple(at): PausedCall.from_json(it) for at, it in saved.get("calls", ())}
+        self._provided = pauses.decide(self._paused, decisions)
+        self._resumed = {path[:end] for path in self._paused for end in range(len(path) + 1)}
+        return saved.get("state", EMPTY)  # type: ignore[no-any-return]
+
+    # Text that is not the reply
+
+    def hears(self, ctx: Context) -> bool:
+        """Whether no layer round `ctx` could still change a message, once it is `ctx.redacted`."""
+        channel = ctx.channel
+        return channel is not None and self._channel in (channel, channel.outlet)
+
+    async def release(self, chunk: TextChunk, ctx: Context) -> None:
+        """Send a whole message that `hears` has let out, unless it has been streamed already."""
+        if self._channel.forward is not None:
+            if chunk.message_id not in self._channel.sent:
+                await evolve(ctx, channel=self._channel).send(chunk)
+            self._channel.closed.add(chunk.message_id)
+
+    # What a context asks of its run
+
+    @property
+    def local(self) -> Mapping[str, Any]:
+        """The state that no store holds, for a host that carries it from run to run."""
+        return self._state.local
+
+    async def apply(self, *effects: Effect) -> Mapping[str, Any]:
+        """Write the effects atomically, and give the state as of that write."""
+        self.state = state = await self._state.apply(effects)
+        if self.watcher and effects:
+            self.watcher.wrote(effects)
+        if self.on_write and effects:
+            self.on_write(effects)
+        return state
+
+    async def credential(self, name: str) -> str | None:
+        """The user's secret of that name, if it has been provided."""
+        owner, secret = credentials_key(self.key), self._provided.get(name)
+        if self._credentials and secret:
+            await self._credentials.put(*owner, name, secret)
+        elif self._credentials:
+            secret = await self._credentials.get(*owner, name)
+        if secret:
+            self.secrets |= {secret}
+        return secret
+
+    def rehearse(self) -> "Run":
+        """A copy of the run as it is now, whose writes, spend and refusals go nowhere."""
+        trial = copy(self)
+        trial.rehearsal, trial.watcher, trial.on_write = True, None, None
+        trial.services, trial._state = ReadOnly(self.services), self._state.detached()
+        trial._refusals, trial._paused, trial._hidden = {}, {}, dict(self._hidden)
+        return trial
+
+    def note_refusal(self, refusal: HookError, instead_of: HookError | None) -> None:
+        """Keep a refusal for `refusals`, in place of an earlier wording of it."""
+        self._refusals.pop(id(instead_of), None)
+        self._refusals[id(refusal)] = refusal
+
+    def hide(self, redaction: Redaction) -> None:
+        """Have `conceal` apply this redaction."""
+        self._hidden[redaction] = None
+
+    def conceal(self, text: str) -> str:
+        """The text without credentials, or anything that a layer of this run hides."""
+        result = ToolResult(without_secrets(text, self.secrets))
+        for redaction in self._hidden:
+            result = redaction(result)
+        return result.text
+
+
+def moved(was: str, now: str) -> InvalidInput:
+    """The failure of a resume whose agents are not arranged as they were."""
+    return InvalidInput(
+        f"This turn paused with {was} where there is now {now}. Nothing was run. Resume it with "
+        "the agents as they were, or send a new message to decline it."
+    )
+
+
+def _failed_with(result: Outcome[Any], *kinds: type[HookError]) -> bool:
+    return isinstance(result, Failure) and isinstance(result.failure(), kinds)
+
+
+def _resettled(site: Site, call: ToolCall, pinned: Mapping[str, Any]) -> FinalCall:
+    """A paused call's final form, after any edit. Decisions about it are put in the same terms."""
+    decision = site.decisions[-1].decision if site.decisions else None
+    asked = evolve(call, args=decision.args) if isinstance(decision, Edit) else call
+    final = settle(asked, site.tools.get(call.name), pinned)
+    site.decisions = [
+        evolve(it, call=final.call) if it.call is None or same_call(it.call, asked) else it
+        for it in site.decisions
+    ]
+    return final

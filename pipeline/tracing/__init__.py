@@ -1,0 +1,1 @@
+"""Records what each layer of a run did. Drawing it is for `pipeline.explore`."""
