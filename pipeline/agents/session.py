@@ -105,6 +105,9 @@ class Sitting:
                 "newer message, or the user_id or session_id is wrong."
             )
         saved, now = saved_of(stored, stored.pause), self._outline()
+        first = stored.agent if stored.agent in self._plan.agents else self._plan.root
+        if stored.pause.agent not in self._plan.agents or saved.get("first", first) != first:
+            raise moved(saved.get("first", stored.pause.agent), first)
         for name, was in saved.get("outline", {}).items():
             if name in now and now[name][: len(was)] != was:
                 raise moved(f"{name} as {' '.join(was)}", " ".join(now[name]))
@@ -230,7 +233,8 @@ class Sitting:
             if waiting.id not in asked:  # A layer dealt with that pause in some other way.
                 run.withdraw(path)
         waiting_at = dict(sorted(run.waiting.items()))
-        saved = freeze({"run": run.saved(), "outline": self._outline(), **turn.saved()})
+        shape = {"first": turn.first_agent, "outline": self._outline()}
+        saved = freeze({"run": run.saved(), **shape, **turn.saved()})
         await handover.remember(turn, self._history)
         await turn.journal.pause(Pause(message, run.id, turn.agent, waiting_at, {}, saved))
         self.paused = True

@@ -26,6 +26,7 @@ from pipeline import (
     freeze,
     guard,
     observe,
+    tool,
 )
 from pipeline.core.threads import MAX_THREADS
 from pipeline.testing import Scripted
@@ -161,3 +162,20 @@ def test_a_layer_that_names_no_tool_is_refused():
     naming("pay", "pays", "refund")
     with pytest.raises(ValueError, match=r"gate names 'pya'.*'pay'"):
         naming("pya")
+
+
+async def test_a_tool_that_hangs_holds_up_no_other_and_is_then_refused_at_once():
+    release = threading.Event()
+
+    def hang():
+        release.wait()
+
+    calls = [ToolCall("hang")] * (MAX_THREADS + 1)
+    model = Scripted(calls, [ToolCall("hang"), ToolCall("quick")], "done")
+    tools = [hang, tool(lambda: "fine", name="quick")]
+    try:
+        await runner_for(model, tools=tools, tool=[timeout(1)]).run("go")
+    finally:
+        release.set()
+    stuck, quick = model.requests[-1].messages[-1].tool_results
+    assert "was not run" in stuck.text and quick.value == "fine"
