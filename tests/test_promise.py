@@ -134,7 +134,9 @@ def test_a_policy_holds(tool_layers, rounds, shape, redacted_on, answers, stream
         return result.map(lambda reply: reply.pending).value_or(())
 
     async def play():
-        pending = await take(runner.run, runner.stream, f"I am {ADDRESS}")
+        # An edit of a model's request lasts for that call, so there the user's own words are kept.
+        said = "Hello" if redacted_on == "model" else f"I am {ADDRESS}"
+        pending = await take(runner.run, runner.stream, said)
         for decision in answers:
             if pending and decision:
                 asked = pending[-1]
