@@ -94,7 +94,9 @@ def budget(
             if due := meter.settle(ctx.usage.total_tokens):
                 await ctx.apply(Add(key_of(ctx, payload, "tokens"), due))
 
-    @describe("budget", {**limits, "per": per}, points=points)
+    @describe(
+        "budget", {**limits, "per": per}, points=points, counts_in=[] if per == "run" else [per]
+    )
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         inner = partial(charging, next) if tokens else next

@@ -45,7 +45,7 @@ from pipeline.values.messages import (
 from pipeline.values.pauses import Approve, Edit, Paused, Pending, Provide, Reject
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.values.storage import Artifact, Memory
-from pipeline.values.usage import Usage
+from pipeline.values.usage import ModelName, Usage
 from pipeline.values.verdicts import Verdict
 
 __all__ = [
@@ -83,6 +83,7 @@ __all__ = [
     "Middleware",
     "Model",
     "ModelError",
+    "ModelName",
     "ModelRequest",
     "ModelResponse",
     "Opaque",

@@ -16,7 +16,7 @@ from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Decided, Decision, Paused
 from pipeline.values.payloads import Tool
 from pipeline.values.storage import Artifact, Memory
-from pipeline.values.usage import Usage
+from pipeline.values.usage import ModelName, Usage
 
 Content = TypeVar("Content", Message, ToolResult)
 
@@ -110,6 +110,13 @@ class Context:
         return self.final.tool if self.final else None
 
     @property
+    def model(self) -> Any:
+        """The model that this call goes to or, off the `model` stack, the agent's, if known."""
+        site = self.site
+        holder = site.handler if site.point == "model" else self.agents.get(site.agent_name)
+        return getattr(holder, "model", None)
+
+    @property
     def started(self) -> bool:
         """Whether this call's model or tool has begun to run, and so may have had an effect."""
         return self.site.started
@@ -153,7 +160,7 @@ class Context:
         """Count one model call. What a model reports in its response is counted without this."""
         self.site.run.usage += usage
         for meter in self.meters:
-            meter(usage, model)
+            meter(usage, model if isinstance(model, ModelName) else ModelName(model))
 
     def with_spend(self, meter: Meter) -> "Context":
         """A context that calls `meter(usage, model)` for each model call made with it."""
@@ -167,9 +174,17 @@ class Context:
         """Whether this call is only being tried, so that a layer must leave its back ends alone."""
         return self.site.run.rehearsal
 
-    def rehearsing(self) -> "Context":
-        """A context for trying a layer: its writes, chunks, spend and refusals go nowhere."""
-        site = evolve(self.site, run=self.site.run.rehearse(), decisions=(), resumed=False)
+    @property
+    def trial(self) -> object:
+        """What `rehearsing` was given. A layer's stand-in counts last as long as it does."""
+        return self.site.run.trial
+
+    def rehearsing(self, trial: object = None) -> "Context":
+        """A context for trying a layer: its writes, chunks, spend and refusals go nowhere.
+
+        Rehearsals of one `trial`, an object that can be weakly referenced, count together.
+        """
+        site = evolve(self.site, run=self.site.run.rehearse(trial), decisions=(), resumed=False)
         return evolve(self, site=site, channel=None, meters=())
 
     # Streaming

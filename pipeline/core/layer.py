@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 
 from pipeline.core.blocking import BlockingContext, bridged, is_async
 from pipeline.core.context import Context
+from pipeline.values.effects import Scope
 from pipeline.values.failures import HookError
 from pipeline.values.frozen import EMPTY, FrozenDict
 from pipeline.values.verdicts import POINTS, Point
@@ -56,6 +57,7 @@ class Layer(Generic[P, R]):
     inside: Mapping[str, str] = EMPTY
     tools: tuple[str, ...] = ()
     keeps: Keeper | None = None
+    counts_in: tuple[Scope, ...] = ()
     parts: tuple["Layer[P, R]", ...] = ()
     rewrap: Callable[[tuple["Layer[P, R]", ...]], "Layer[P, R]"] | None = None
     call: Callable[..., Awaitable[Outcome[R]]] = field(init=False)  # `source`, to be awaited.
@@ -161,6 +163,7 @@ def describe(
     inside: Mapping[str, str] = EMPTY,
     tools: Iterable[str] = (),
     keeps: Keeper | None = None,
+    counts_in: Iterable[Scope] = (),
 ) -> Callable[[Middleware[P, R]], Layer[P, R]]:
     """A decorator that tells what a layer is, so that it is shown well and set up safely.
 
@@ -175,6 +178,7 @@ def describe(
             layer's own, and "any:role" at all the others.
         tools: The names or patterns of the tools that it singles out.
         keeps: Its back end, for `delete_user` and `export_user`.
+        counts_in: The scopes of state that hold its counts. A host must write those atomically.
     """
     fits = tuple(points)
     if not set(fits) <= set(POINTS):
@@ -198,6 +202,7 @@ def describe(
             inside=FrozenDict(inside),
             tools=tuple(tools),
             keeps=keeps,
+            counts_in=tuple(counts_in),
         )
 
     return decorate

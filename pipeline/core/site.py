@@ -12,14 +12,14 @@ from pipeline.values.messages import Message, ToolCall
 from pipeline.values.pauses import Decided, Path
 from pipeline.values.payloads import Tool
 from pipeline.values.storage import Artifact, Memory, SessionKey
-from pipeline.values.usage import Usage
+from pipeline.values.usage import ModelName, Usage
 from pipeline.values.verdicts import Point
 
 T = TypeVar("T")
 # Takes a `Message` or a `ToolResult`, and gives it back without what must not be kept.
 Redaction: TypeAlias = Callable[[Any], Any]
 # Told of each real model call: what it used, and the name of the model.
-Meter: TypeAlias = Callable[[Usage, str], None]
+Meter: TypeAlias = Callable[[Usage, ModelName], None]
 
 
 class Services(Protocol):
@@ -43,6 +43,7 @@ class Invocation(Protocol):
     usage: Usage
     anonymous: bool
     rehearsal: bool
+    trial: object
     secrets: frozenset[str]
     buffering: set[str]  # The layers that the log has named for holding the stream back.
 
@@ -52,7 +53,7 @@ class Invocation(Protocol):
     def agents(self) -> Mapping[str, Any]: ...
     async def apply(self, *effects: Effect) -> Mapping[str, Any]: ...
     async def credential(self, name: str) -> str | None: ...
-    def rehearse(self) -> "Invocation": ...
+    def rehearse(self, trial: object) -> "Invocation": ...
     def hide(self, redaction: Redaction) -> None: ...
     def conceal(self, text: str) -> str: ...
     def note_refusal(self, refusal: HookError, instead_of: HookError | None) -> None: ...

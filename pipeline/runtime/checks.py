@@ -7,6 +7,7 @@ from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Layer, leaves, matches
 from pipeline.core.order import Problem
 from pipeline.runtime.tools import TRANSFER
+from pipeline.values.effects import Scope
 from pipeline.values.verdicts import Point
 
 
@@ -20,6 +21,19 @@ def missing_points(hooks: Hooks, points: Collection[Point], host: str) -> Iterat
                 f"{host or 'This runtime'} has no `{point}` hook point, so {layer.name} would "
                 f"never run. Move it to {there}, or use our Runner.",
             )
+
+
+def missing_scopes(hooks: Hooks, scopes: Collection[Scope], host: str) -> Iterator[Problem]:
+    """Layers that count in state which the host would lose, or let two runs overwrite."""
+    for stack in hooks.stacks.values():
+        for layer in leaves(stack):
+            if lacking := [scope for scope in layer.counts_in if scope not in scopes]:
+                yield Problem(
+                    f"{layer.name}-needs-store",
+                    f"{layer!r} counts in {lacking[0]} state, which {host or 'this runtime'} cannot "
+                    "keep exact from run to run, so calls over the limit would pass. Pass "
+                    "`store=`, such as store=MemoryStore() or a database's URL.",
+                )
 
 
 def stray_names(

@@ -15,7 +15,7 @@ from pipeline.values.failures import HookError, ModelError
 from pipeline.values.ids import new_id
 from pipeline.values.messages import Message, ToolCall
 from pipeline.values.payloads import ModelRequest, ModelResponse
-from pipeline.values.usage import NO_USAGE, Usage
+from pipeline.values.usage import NO_USAGE, ModelName, Usage
 
 Model: TypeAlias = Handler[ModelRequest, ModelResponse]
 
@@ -25,6 +25,7 @@ class Route:
 
     def __init__(self, model: Any) -> None:
         self.name, self._model = name_of(model), model
+        self.model = getattr(model, "inner", model)  # Without the layers of a `Stack.wrap`.
         self._own: Model = model if is_async(model) else self._off_the_loop
         self._with_name = getattr(model, "with_name", None)
 
@@ -37,11 +38,11 @@ class Route:
         if self._with_name and request.model not in ("", name):
             name, model = request.model, self._with_name(request.model)
 
-        def tally(usage: Usage, spender: str) -> None:
+        def tally(usage: Usage, spender: ModelName) -> None:
             nonlocal spent
             spent += usage
             for meter in ctx.meters:
-                meter(usage, spender or name)
+                meter(usage, spender if spender.model else ModelName(spender, name, self.model))
 
         own = Context(
             ctx.site, ctx.state, ctx.channel, ctx.history, ctx.redactions, (tally,), ctx.final
@@ -52,7 +53,7 @@ class Route:
         answer = result.unwrap() if type(result) is Success else result.failure()
         reported = answer.usage if isinstance(answer, ModelResponse | HookError) else NO_USAGE
         if reported is not NO_USAGE and (unspent := reported.beyond(spent)) != NO_USAGE:
-            ctx.spend(unspent, getattr(answer, "model", "") or name)
+            ctx.spend(unspent, ModelName(getattr(answer, "model", ""), name, self.model))
         if not isinstance(answer, ModelResponse) or type(result) is Failure:
             return result
         return self.vouched(answer, name) or result

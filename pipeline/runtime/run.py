@@ -111,6 +111,7 @@ class Run:
     """
 
     rehearsal = False
+    trial: object = None
     secrets: frozenset[str] = frozenset()
 
     def __init__(
@@ -491,13 +492,14 @@ class Run:
             self.secrets |= {secret}
         return secret
 
-    def rehearse(self) -> "Run":
+    def rehearse(self, trial: object = None) -> "Run":
         """A copy of the run as it is now, whose writes, spend and refusals go nowhere."""
-        trial = copy(self)
-        trial.rehearsal, trial.watcher, trial.on_write = True, None, None
-        trial.services, trial._state = ReadOnly(self.services), self._state.detached()
-        trial._refusals, trial._paused, trial._hidden = {}, {}, dict(self._hidden)
-        return trial
+        run = copy(self)
+        run.rehearsal, run.watcher, run.on_write = True, None, None
+        run.trial = self.trial if trial is None else trial
+        run.services, run._state = ReadOnly(self.services), self._state.detached()
+        run._refusals, run._paused, run._hidden = {}, {}, dict(self._hidden)
+        return run
 
     def note_refusal(self, refusal: HookError, instead_of: HookError | None) -> None:
         """Keep a refusal for `refusals`, in place of an earlier wording of it."""

@@ -10,10 +10,11 @@ from attrs import field, frozen
 from pipeline.core.hooks import NO_HOOKS, Hooks
 from pipeline.core.layer import Keeper, leaves
 from pipeline.core.order import refuse
-from pipeline.runtime.checks import missing_points, stray_names
+from pipeline.runtime.checks import missing_points, missing_scopes, stray_names
 from pipeline.runtime.composition import Stacks
 from pipeline.runtime.run import Beginning, Caps, Run
 from pipeline.runtime.tools import as_tool
+from pipeline.values.effects import Scope
 from pipeline.values.payloads import Tool
 from pipeline.values.verdicts import POINTS, Point
 
@@ -54,6 +55,7 @@ class Runtime:
         agents: Several agents by name, in place of those two. The first is the default.
         host: The framework's name, for errors.
         points: The hook points that the host offers.
+        scopes: The scopes of state that outlast a run there, and lose no concurrent write.
         max_model_calls: A cap for each turn, across its pauses.
         max_handoffs: Likewise.
     """
@@ -67,6 +69,7 @@ class Runtime:
         agents: Mapping[str, AgentSpec] | None = None,
         host: str = "",
         points: Collection[Point] = POINTS,
+        scopes: Collection[Scope] = ("app", "user", "session"),
         max_model_calls: int | None = None,
         max_handoffs: int | None = None,
     ) -> None:
@@ -74,7 +77,7 @@ class Runtime:
         specs = agents or {agent_name: AgentSpec(tools=tools or (), more_tools=tools is None)}
         in_force = {name: _joined(self.hooks, spec.hooks) for name, spec in specs.items()}
         self.waived = self.hooks.waive.union(*(spec.hooks.waive for spec in specs.values()))
-        _check(specs, in_force, points, host, self.waived)
+        _check(specs, in_force, points, scopes, host, self.waived)
         positions = _positions([("", self.hooks), *((n, it.hooks) for n, it in specs.items())])
         self.stacks = {
             name: Stacks(name, in_force[name], {it.name: it for it in spec.tools}, positions)
@@ -121,6 +124,7 @@ def _check(
     specs: Mapping[str, AgentSpec],
     hooks: Mapping[str, Hooks],
     points: Collection[Point],
+    scopes: Collection[Scope],
     host: str,
     waived: Collection[str],
 ) -> None:
@@ -130,6 +134,7 @@ def _check(
     }
     handoffs = {name: spec.handoffs for name, spec in specs.items()}
     problems = [it for own in hooks.values() for it in missing_points(own, points, host)]
+    problems += [it for own in hooks.values() for it in missing_scopes(own, scopes, host)]
     refuse([*problems, *stray_names(hooks, names, handoffs)], waived)
 
 

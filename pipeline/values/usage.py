@@ -1,5 +1,7 @@
 """Tokens spent."""
 
+from typing import Any, Self
+
 from attrs import frozen
 
 
@@ -37,3 +39,19 @@ class Usage:
 
 
 NO_USAGE = Usage()
+
+
+class ModelName(str):
+    """The name of the model that answered, as a meter is told it.
+
+    `asked` is the name that it was called by, and `model` the object, if that is known.
+    """
+
+    __slots__ = ("asked", "model")
+    asked: str
+    model: Any
+
+    def __new__(cls, name: str, asked: str = "", model: Any = None) -> Self:
+        self = super().__new__(cls, name or asked)
+        self.asked, self.model = asked or name, model
+        return self
