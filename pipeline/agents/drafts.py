@@ -7,9 +7,11 @@ until they have been through it, as `Reply.earlier`.
 from typing import Any
 
 from attrs import evolve
+from returns.result import Success
 
 from pipeline.agents.turn import Draft, Output, Turn
 from pipeline.core.context import Context
+from pipeline.core.layer import Outcome
 from pipeline.values.effects import Delete, Set, scope_of
 from pipeline.values.messages import Message, TextChunk
 from pipeline.values.pauses import Path
@@ -20,11 +22,11 @@ async def keep(
     turn: Turn, ctx: Context, path: Path, message: Message, author: str, call_key: str
 ) -> Message:
     """Record a message that is not the turn's last, and give it as later calls are to see it."""
+    message = ctx.redacted(message)
     if not message.text:
-        await turn.journal.write(path, message := ctx.redacted(message))
+        await turn.journal.write(path, message)
         return message
     streamed = ctx.channel.within(call_key) if ctx.channel else None
-    message = ctx.redacted(message)
     draft = Draft(message, TextChunk(message.text, author, streamed[-1] if streamed else call_key))
     if turn.run.hears(ctx):
         await _publish(turn, ctx, path, draft)
@@ -47,13 +49,14 @@ def under(turn: Turn, path: Path) -> list[Path]:
     return sorted(at for at in turn.drafts if at[: len(path)] == path)
 
 
-def presented(turn: Turn, path: Path, reply: Reply) -> Reply:
+def presented(turn: Turn, path: Path, result: Outcome[Reply]) -> Outcome[Reply]:
     """The reply that goes out through the stack at `path`, with the drafts made on the way."""
+    reply = result.unwrap()
     if turn.outputs:
         turn.replies[path] = reply.text
     if not turn.drafts and not reply.earlier:
-        return reply
-    return reply.with_earlier(turn.drafts[at].chunk for at in under(turn, path))
+        return result
+    return Success(reply.with_earlier(turn.drafts[at].chunk for at in under(turn, path)))
 
 
 async def reviewed(turn: Turn, ctx: Context, path: Path, reply: Reply) -> None:

@@ -1,6 +1,7 @@
 """How control moves: into a turn, through each agent's stack, along handoffs and in workflows."""
 
 import asyncio
+from collections.abc import Awaitable
 from functools import partial
 
 from attrs import evolve
@@ -38,13 +39,8 @@ async def start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
     result = await follow(turn, ctx, turn.first_agent, path, frame, leading=True)
     if type(result) is not Success:
         return result
-    turn.succeed(path)
-    return _presenting(turn, (), result)
-
-
-def _presenting(turn: Turn, path: Path, result: Outcome[Reply]) -> Outcome[Reply]:
-    reply = drafts.presented(turn, path, result.unwrap())
-    return result if reply is result.unwrap() else Success(reply)
+    turn.succeeded.add(path)
+    return drafts.presented(turn, (), result)
 
 
 async def follow(
@@ -111,7 +107,7 @@ async def _enter(
     turn: Turn, frame: Frame, first: bool, ctx: Context, call: AgentCall
 ) -> Outcome[Reply]:
     """The innermost handler of an `agent` stack: one attempt, with the layers' edits made."""
-    agent = turn.plan.agents[ctx.agent_name]
+    agent = turn.plan.agents[ctx.site.agent_name]
     if call.agent is not agent:
         raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
     if frame.depth > MAX_NESTING:
@@ -119,7 +115,7 @@ async def _enter(
         return Failure(LimitExceeded(message))
     path, earlier = turn.attempt(ctx.site.path)
     if first:
-        await _accept(turn, frame, ctx, call.message)
+        await _accepted(turn, frame, ctx, call.message)
     if earlier or call.message is not frame.message or ctx.history is not frame.messages:
         turn.transfers.pop(ctx.site.path, None)
         messages = list(ctx.history)
@@ -138,16 +134,16 @@ async def _enter(
         result = await conversation.converse(path)
     if type(result) is not Success:
         return result
-    turn.succeed(path)
-    return _presenting(turn, ctx.site.path, result)
+    turn.succeeded.add(path)
+    return drafts.presented(turn, ctx.site.path, result)
 
 
-async def _accept(turn: Turn, frame: Frame, ctx: Context, message: Message) -> None:
+def _accepted(turn: Turn, frame: Frame, ctx: Context, message: Message) -> Awaitable[None]:
     """Store the user's message and any seed, without what the first agent's layers removed."""
     if turn.seeded and turn.journal.preface is not None:
         users = (at for at in reversed(range(len(ctx.history))) if ctx.history[at].role == "user")
         turn.journal.preface = ctx.history[: next(users, 0)]
-    await turn.journal.write(USER, lesser(frame.message, message))
+    return turn.journal.write(USER, lesser(frame.message, message))
 
 
 def lesser(original: Message, edited: Message) -> Message:
@@ -173,7 +169,7 @@ async def _delegate(
     )
     if type(result) is not Success:
         return result  # type: ignore[return-value]
-    turn.succeed(path)
+    turn.succeeded.add(path)
     for at in drafts.under(turn, path):
         del turn.drafts[at]  # Its own messages stay out of the history.
     try:

@@ -1,7 +1,7 @@
 """The steps of the turn under way. They are its history, and what a resume replays."""
 
 import asyncio
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Awaitable, Container, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -36,7 +36,7 @@ class Journal:
         self._lease = lease
         self._unwritten: list[Step] = []
         self._opening: asyncio.Lock | None = None
-        self.steps = {step.path: step for step in steps}
+        self.steps = {step.path: step for step in steps} if steps else {}
         self.rounds: dict[Path, Message] = {}  # The results of a message's calls, once all are in.
         self.preface: tuple[Message, ...] | None = None
         self.first_agent = ""
@@ -54,15 +54,19 @@ class Journal:
         self.steps[path] = step = Step(path, value, audience)
         self._unwritten.append(step)
 
-    async def write(self, path: Path, value: Message | ToolResult) -> None:
+    def write(self, path: Path, value: Message | ToolResult) -> Awaitable[None]:
         """Store a step of the history."""
-        if self.guarding:
-            self.note(path, value, "history")
-            return
-        if self.preface is not None:
-            await self.open()
         self.steps[path] = step = Step(path, value, "history")
-        await self._lease.write((step,), None)
+        if self.preface is None and not self.guarding:
+            return self._lease.write((step,), None)
+        return self._write_first(step)
+
+    async def _write_first(self, step: Step) -> None:
+        if self.guarding:
+            self._unwritten.append(step)
+        else:
+            await self.open()
+            await self._lease.write((step,), None)
 
     async def open(self) -> None:
         """Make this the session's turn, in place of any that had paused."""

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from attrs import frozen
+from attrs import define
 from returns.result import Failure, Success
 
 from pipeline.agents import drafts
@@ -33,7 +33,7 @@ _TRANSFERRED = "The conversation was handed over."
 Delegating = Callable[[str, Context, ToolCall], Awaitable[Outcome[ToolResult]]]
 
 
-@frozen(eq=False, repr=False)
+@define(eq=False, repr=False)
 class Conversation:
     """One attempt of one agent. `ctx` is that of its `agent` stack."""
 
@@ -110,9 +110,12 @@ class Conversation:
         if not isinstance(outcome, Answered):
             return outcome.result
         message = outcome.value.message
-        if message.tool_calls:
+        if not message.tool_calls:
+            turn.journal.note(path, message)
+        elif message.text or self.ctx.redactions:
             return await drafts.keep(turn, self.ctx, path, message, agent.name, outcome.site.key)
-        turn.journal.note(path, message)
+        else:
+            await turn.journal.write(path, message)
         return message
 
     async def _answer_together(
@@ -170,7 +173,7 @@ class Conversation:
         else:
             outcome = await self._hand_off(path, call, seen)
         match outcome:
-            case Answered(ToolResult() as result) | Refused(ToolResult() as result):
+            case Answered(value=result) | Refused(value=ToolResult() as result):
                 if result.ends_loop and self.frame.loop:
                     turn.loops_ended.add(self.frame.loop)
                 await turn.journal.write(path, result)
@@ -186,15 +189,15 @@ class Conversation:
     async def _start(self, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
         """The innermost handler of the `tool` stack."""
         turn, ok = self.turn, False
-        if ctx.tool is None:
+        if (tool := ctx.tool) is None:
             return await run_tool(ctx, call)
-        emit = None if ctx.delegated else turn.emit
+        emit = turn.emit if turn.emit and not ctx.delegated else None
         if emit:
             await resolved(emit(ToolStarted(call.name, call.id, ctx.agent_name)))
         if turn.journal.guarding:
             await turn.journal.open()
         turn.tool_started = True
-        handler = ctx.tool.handler
+        handler = tool.handler
         run = partial(self.delegate, handler.agent.name) if type(handler) is Delegate else run_tool
         try:
             result = await run(ctx, call)

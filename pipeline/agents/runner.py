@@ -194,7 +194,7 @@ class Runner(Drawn):
             if run and run.anonymous and not sitting.paused:
                 with suppress(StoreError):  # The turn is over, and `prune` finds what is left.
                     await self._delete(key)
-        if run and isinstance(result, Failure):
+        if run and type(result) is Failure:
             result = Failure(result.failure().replace(usage=run.usage))
         return recorder.attached(result, run) if recorder and run else result
 

@@ -131,7 +131,7 @@ class Sitting:
 
     async def play(self, turn: Turn, message: Message) -> Outcome[Reply]:
         """Run the turn, store what is to be stored of it, and give the run's result."""
-        history = await handover.visible(turn, self._history)
+        history = self._history and await handover.visible(turn, self._history)
         try:
             outcome = await turn.run.reply(
                 message, partial(flow.start, turn), history=history, agent=self._stacks(turn)
@@ -146,8 +146,9 @@ class Sitting:
         if turn.seeded and not turn.entered and turn.journal.preface:
             turn.journal.preface = tuple(map(site.redacted, turn.journal.preface))
         match outcome:
-            case Answered(reply):
-                return Success(await self._replied(turn, reply))
+            case Answered(value=reply):
+                final = await self._replied(turn, reply)
+                return outcome.result if final is reply else Success(final)
             case Suspended(pending):
                 return Success(await self._pause(turn, _least(turn, message, site), pending))
             case Refused(Reply() as reply):
@@ -176,7 +177,8 @@ class Sitting:
             messages = transcript(
                 turn.journal.steps, declined=never_ran, rounds=turn.journal.rounds
             )
-            await handover.remember(turn, self._history)
+            if turn.handed:
+                await handover.remember(turn, self._history)
             await turn.journal.commit(messages + last if turn.entered else messages, turn.agent)
             self.paused = False
 

@@ -65,7 +65,7 @@ class Turn:
     temp_outputs: dict[str, Any] = Factory(dict)
     loops_ended: set[Path] = Factory(set)
     given_up: set[Path] = Factory(set)  # Attempts that failed, and that a layer followed with more.
-    _succeeded: set[Path] = Factory(set)
+    succeeded: set[Path] = Factory(set)
     _attempts: dict[Path, int] = Factory(dict)
 
     def attempt(self, path: Path) -> tuple[Path, tuple[Message, ...]]:
@@ -75,7 +75,7 @@ class Turn:
         the attempts that succeeded, and passes over those that failed.
         """
         count = self._attempts.get(path, 0)
-        if count and (last := (*path, count - 1)) not in self._succeeded:
+        if count and (last := (*path, count - 1)) not in self.succeeded:
             self.given_up.add(last)
         while (attempt := (*path, count)) in self.given_up:
             count += 1
@@ -84,10 +84,6 @@ class Turn:
         for index in range(count):
             earlier += self.journal.messages((*path, index))
         return attempt, earlier
-
-    def succeed(self, attempt: Path) -> None:
-        """Note that an attempt gave a reply."""
-        self._succeeded.add(attempt)
 
     def saved(self) -> dict[str, Any]:
         """What a resume needs beside the journal and the run, as JSON data."""

@@ -39,31 +39,38 @@ def link(
     name: str = "",
     next: Handler[P, R] | None = None,
     streams: bool = True,
+    if_changed: Handler[P, R] | None = None,
 ) -> Handler[P, R]:
     """A layer in front of `next` or, with no `next`, the innermost handler.
 
-    With no `name`, it goes by that of the call's model, tool or agent.
+    With no `name`, it goes by that of the call's model, tool or agent. A tool call that is no
+    longer the context's final one goes to `if_changed` instead.
     """
     accepted = kind if kind in RESULT_TYPES else object
     expected = RESULT_TYPES.get(kind, object)
 
     async def linked(ctx: Context, payload: P) -> Outcome[R]:
-        if type(ctx) is not Context or not isinstance(payload, accepted):
+        if type(ctx) is not Context or type(payload) is not kind:
             ctx = checked(ctx, payload, accepted)
+        if if_changed and ctx.final and payload is not ctx.final.call:
+            return await if_changed(ctx, payload)
         site, channel = ctx.site, ctx.channel
-        site.failure = None
+        site.result = None
         if kind is Message:
             site.message = payload  # type: ignore[assignment]
         try:
             if next is None:
-                result = await call(ctx, payload)
+                result: Outcome[R] = await call(ctx, payload)
             elif channel is None or streams:
                 result = await call(ctx, payload, next)
             else:
                 result = await call(_held_back(ctx, name), payload, next)
+            if result is site.result and channel is None and result is not None:
+                return result  # The link further in has checked it.
             if type(result) is not Success or not isinstance(result.unwrap(), expected):
                 failure = _failure(result, name or site.subject, expected)
-            elif channel is None or await _sent_the_rest(ctx, channel, result.unwrap()):
+            elif not (channel and channel.forward) or await _sent_the_rest(ctx, channel, result):
+                site.result = result
                 return result
             else:
                 failure = Crashed(f"{name or site.subject} {_OTHER_TEXT}")
@@ -74,7 +81,7 @@ def link(
         except Exception as error:  # Its message may hold a secret, so that stays on the cause.
             what = f"raised {type(error).__name__}. See this failure's `cause`."
             failure = Crashed(f"{name or site.subject} {what}", cause=error)
-        return Failure(attributed(failure, ctx, name or site.subject))
+        return attributed(failure, ctx, name or site.subject)
 
     return linked
 
@@ -113,19 +120,19 @@ def _failure(result: Any, name: str, expected: type) -> HookError:
     return Crashed(message, cause=cause if isinstance(cause, Exception) else None)
 
 
-def attributed(failure: HookError, ctx: Context, maker: str) -> HookError:
+def attributed(failure: HookError, ctx: Context, maker: str) -> Outcome[Any]:
     """The failure with its maker named. One that was only put in other words keeps its first."""
     site = ctx.site
-    if failure is not site.failure:
-        alike = type(site.failure) is type(failure) and not isinstance(failure, Crashed)
-        original = site.failure if alike else None
+    inner = site.result.failure() if isinstance(site.result, Failure) else None
+    if failure is not inner:
+        original = inner if type(inner) is type(failure) is not Crashed else None
         if failure.point is None:
             layer = failure.layer or (original.layer if original else maker)
             failure = failure.replace(layer=layer, point=original.point if original else site.point)
         if isinstance(failure, REFUSALS):
             site.run.note_refusal(failure, original)
-        site.failure = failure
-    return failure
+    site.result = result = Failure(failure)
+    return result
 
 
 def _held_back(ctx: Context, name: str) -> Context:
@@ -135,11 +142,9 @@ def _held_back(ctx: Context, name: str) -> Context:
     return ctx.muted()
 
 
-async def _sent_the_rest(ctx: Context, channel: Channel, value: object) -> bool:
+async def _sent_the_rest(ctx: Context, channel: Channel, result: Outcome[Any]) -> bool:
     """Make the chunks add up to the result's text. It is too late if they began otherwise."""
-    if channel.forward is None:
-        return True
-    id = ctx.site.key
+    value, id = result.unwrap(), ctx.site.key
     if isinstance(value, ModelResponse):
         text, sent = value.text, channel.text(id)
         if not text.startswith(sent):

@@ -95,7 +95,7 @@ class Site:
     call_id: str = ""
     # As the call goes on:
     started: bool = False
-    failure: HookError | None = None  # What last came out of a layer, on its way to the next.
+    result: Any = None  # What last came out of a layer, on its way to the next.
     answered: tuple[Any, Any] | None = None  # What the handler was last asked, and what it gave.
     known_key: str = ""
 

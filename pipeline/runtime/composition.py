@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from attrs import evolve
 from returns.result import Failure, Success
 
+from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Handler, Layer, Outcome, edited
@@ -122,8 +123,10 @@ def _judges(layer: Layer[Any, Any]) -> bool:
 
 def _watching(handler: Handler[Any, Any], step: Step) -> Handler[Any, Any]:
     async def watched(ctx: Context, payload: object) -> Outcome[Any]:
-        watcher: Watcher | None = getattr(checked(ctx, payload, object).site.run, "watcher", None)
-        if watcher is None:
+        ctx = checked(ctx, payload, object)
+        watcher: Watcher | None = getattr(ctx.site.run, "watcher", None)
+        is_unsettled = ctx.site.point == "tool" and ctx.final and payload is not ctx.final.call
+        if watcher is None or is_unsettled:  # An unsettled call comes back here once it is settled.
             return await handler(ctx, payload)
         return await watcher.around(step, ctx, payload, handler)
 
@@ -143,12 +146,12 @@ def _linked(layers: Layers, inner: Handler[Any, Any], point: Point, spy: Spy) ->
 # The innermost handlers.
 
 
-async def _enter(ctx: Context, payload: Message | AgentCall) -> Outcome[Any]:
+def _enter(ctx: Context, payload: Message | AgentCall) -> Awaitable[Outcome[Any]]:
     site = ctx.site
     if site.decisions and (refusal := rejection(site)):
-        return Failure(refusal)
+        return resolved(Failure(refusal))
     site.message = payload if isinstance(payload, Message) else payload.message
-    return await site.handler(ctx, payload)  # type: ignore[no-any-return]
+    return site.handler(ctx, payload)  # type: ignore[no-any-return]
 
 
 async def _ask(stacks: Stacks, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
@@ -162,8 +165,8 @@ async def _ask(stacks: Stacks, ctx: Context, request: ModelRequest) -> Outcome[M
         site.started = True
         sent = await stacks.vetted(ctx, request) if request.provider_tools else request
         result = await site.handler(ctx, sent)
-    if type(result) is Success and isinstance(response := result.unwrap(), ModelResponse):
-        site.answered = request, response
+    if type(result) is Success:
+        site.answered = request, result
     return result
 
 
@@ -186,8 +189,8 @@ async def _run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
         result = result.map(lambda value: value.map_text(scrub)).alt(
             lambda failure: failure.replace(message=scrub(failure.message))
         )
-    if type(result) is Success and isinstance(value := result.unwrap(), ToolResult):
-        site.answered = call, value
+    if type(result) is Success:
+        site.answered = call, result
     return result
 
 
@@ -205,7 +208,7 @@ async def _hand_over(layers: Layers, ctx: Context, handoff: Handoff) -> Outcome[
     return await chain(judges, sealed, Handoff)(ctx, handoff)
 
 
-# The tool stack has a checkpoint after each layer, in case that has changed the call.
+# On the tool stack, a call that a layer has changed is settled and judged again.
 
 
 def _may_mend(layer: Layer[Any, Any]) -> bool:
@@ -230,34 +233,40 @@ def _tool_stack(layers: Layers, spy: Spy) -> Handler[ToolCall, ToolResult]:
 
 
 def _checkpointed(layers: Layers, spy: Spy, chosen: Choice | None) -> Handler[ToolCall, ToolResult]:
-    handler = _last(_run, "tool", spy)
-    for index in reversed(range(len(layers))):
-        for layer in _only([layers[index]], chosen) if chosen else [layers[index]]:
+    present = [
+        (index, layer)
+        for index, whole in enumerate(layers)
+        for layer in (_only([whole], chosen) if chosen else [whole])
+    ]
+
+    def step(number: int) -> Handler[ToolCall, ToolResult]:
+        async def if_changed(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+            before = ctx.final
+            assert before is not None
+            final = revised(before, call, ctx.site.tools)
+            if final.problem and not before.problem:
+                return Failure(final.problem)
+            is_new = before.problem or not same_call(final.call, before.call)
+            return await (judged() if is_new and not final.problem else handler)(
+                evolve(ctx, final=final), final.call
+            )
+
+        @cache
+        def judged() -> Handler[ToolCall, ToolResult]:
+            changer = present[number - 1][0]
             if chosen:
-                onward = partial(_once_mended, layers, index, spy, chosen)
-            else:
-                onward = partial(_second_look, layers, index, spy, handler)
-            linked = chain([layer], _checkpoint(handler, cache(onward)), ToolCall)
+                return _once_mended(layers, changer, spy, chosen)
+            return _second_look(layers, changer, spy, handler)
+
+        if number == len(present):
+            handler = spy(link(_run, ToolCall, if_changed=if_changed), Step("", 0))
+        else:
+            index, layer = present[number]
+            linked = link(layer.call, ToolCall, layer.name, step(number + 1), True, if_changed)
             handler = spy(linked, Step(layer.name, len(layers) - index))
-    return handler
+        return handler
 
-
-def _checkpoint(
-    inner: Handler[ToolCall, ToolResult], if_changed: Callable[[], Handler[ToolCall, ToolResult]]
-) -> Handler[ToolCall, ToolResult]:
-    async def checkpoint(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
-        if type(ctx) is Context and ctx.final and call is ctx.final.call:
-            return await inner(ctx, call)
-        ctx = checked(ctx, call, ToolCall)
-        before = ctx.final
-        assert before is not None
-        final = revised(before, call, ctx.site.tools)
-        if final.problem and not before.problem:
-            return Failure(final.problem)
-        unchanged = final.problem or (not before.problem and same_call(final.call, before.call))
-        return await (inner if unchanged else if_changed())(evolve(ctx, final=final), final.call)
-
-    return checkpoint
+    return step(0)
 
 
 def _second_look(

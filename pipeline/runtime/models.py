@@ -11,7 +11,7 @@ from pipeline.core.context import Context
 from pipeline.core.layer import Handler, Outcome, name_of
 from pipeline.core.links import link
 from pipeline.core.threads import on_thread
-from pipeline.values.failures import HookError, ModelError
+from pipeline.values.failures import ModelError
 from pipeline.values.ids import new_id
 from pipeline.values.messages import Message, ToolCall
 from pipeline.values.payloads import ModelRequest, ModelResponse
@@ -48,24 +48,20 @@ class Route:
             ctx.site, ctx.state, ctx.channel, ctx.history, ctx.redactions, (tally,), ctx.final
         )
         result = await model(own, request)
-        if not isinstance(result, Success | Failure):
-            return result  # The link says what is wrong with it.
-        answer = result.unwrap() if type(result) is Success else result.failure()
-        reported = answer.usage if isinstance(answer, ModelResponse | HookError) else NO_USAGE
+        if type(result) is Success:
+            answer = result.unwrap()
+        else:  # The link says what is wrong with any other.
+            answer = result.failure() if type(result) is Failure else None
+        reported = getattr(answer, "usage", NO_USAGE)
         if reported is not NO_USAGE and (unspent := reported.beyond(spent)) != NO_USAGE:
             ctx.spend(unspent, ModelName(getattr(answer, "model", ""), name, self.model))
-        if not isinstance(answer, ModelResponse) or type(result) is Failure:
-            return result
-        return self.vouched(answer, name) or result
+        if type(answer) is ModelResponse and not answer.message.parts:
+            return self.if_empty(result, name)
+        return result
 
-    def vouched(self, response: ModelResponse, name: str) -> Outcome[ModelResponse] | None:
-        """What to give in place of a response that is empty, or does not say who answered."""
-        if not response.message.parts:
-            return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))
-        if response.model:
-            return None
-        message, usage, finish = response.message, response.usage, response.finish_reason
-        return Success(ModelResponse(message, usage, finish, cached=response.cached, model=name))
+    def if_empty(self, result: Outcome[ModelResponse], name: str) -> Outcome[ModelResponse]:
+        """What to give for a response that says and does nothing."""
+        return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))
 
 
 def metered(model: Model) -> Model:
@@ -76,7 +72,10 @@ def metered(model: Model) -> Model:
     route = Route(model)
 
     async def named(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
-        return await route(ctx, evolve(request, model=route.name))
+        result = await route(ctx, evolve(request, model=route.name))
+        if isinstance(result, Success) and getattr(result.unwrap(), "model", None) == "":
+            return Success(evolve(result.unwrap(), model=route.name))
+        return result
 
     call: Model = link(named, ModelRequest, route.name)
     call.__name__ = route.name
@@ -86,7 +85,8 @@ def metered(model: Model) -> Model:
 def fit_for_history(response: ModelResponse) -> ModelResponse:
     """The response as the model's own message, with an id of its own on each call."""
     message, calls = response.message, response.message.tool_calls
-    if message.role == "model" and len({"", *[call.id for call in calls]}) > len(calls):
+    named = not calls or len({"", *[call.id for call in calls]}) > len(calls)
+    if named and message.role == "model":
         return response
     taken, parts = {""}, []
     for part in message.parts:

@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from attrs import field, frozen
+from attrs import define, field
 
 from pipeline.core.layer import Outcome
 from pipeline.core.site import Site
@@ -17,7 +17,7 @@ WITHHELD = "The call or its result was withheld by a policy."
 _STOPPED = "The run was stopped during this call, and it is not known whether it took effect."
 
 
-@frozen
+@define
 class Answered(Generic[T]):
     """Go on with `value`. For a tool that failed, it is the result that tells the model so.
 
@@ -29,7 +29,7 @@ class Answered(Generic[T]):
     site: Site = field(eq=False, repr=False)
 
 
-@frozen
+@define
 class Refused:
     """With a `ToolResult`, tell the model and go on. With a `Reply`, end the turn with it."""
 
@@ -38,7 +38,7 @@ class Refused:
     site: Site = field(eq=False, repr=False)
 
 
-@frozen
+@define
 class Suspended:
     """A person must decide. Keep `run.saved()`, and make the same call again in a later run."""
 
@@ -47,7 +47,7 @@ class Suspended:
     site: Site = field(eq=False, repr=False)
 
 
-@frozen
+@define
 class Failed:
     """End the turn with `error`."""
 

@@ -161,10 +161,11 @@ def suspended(
         None if paused.expires is None else clock.now() + paused.expires,
     )
     held = site.held
-    if site.answered:
-        question, answer = site.answered
-        answer = answer.message if isinstance(answer, ModelResponse) else answer
-        held = digest(question), site.redacted(answer)
+    if site.answered and isinstance(
+        answer := site.answered[1].unwrap(), ModelResponse | ToolResult
+    ):
+        content = answer.message if isinstance(answer, ModelResponse) else answer
+        held = digest(site.answered[0]), site.redacted(content)
     return PausedCall(
         site.agent_name,
         pending,

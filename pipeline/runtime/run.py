@@ -56,10 +56,10 @@ _NO_SERVICES = NoServices()
 
 
 class Caps(NamedTuple):
-    """For each turn. `None` is no cap."""
+    """For each turn."""
 
-    model_calls: int | None
-    handoffs: int | None
+    model_calls: float
+    handoffs: float
 
 
 class Beginning(TypedDict, total=False):
@@ -181,13 +181,13 @@ class Run:
         stacks, site = self._site("model", path, agent, within, route.name, route)
         channel = within.channel if within else self._channel
         channel = channel if channel and channel.forward else None
+        meters = within.meters if within else ()
+        ctx = Context(site, self.state, channel, request.messages, site.redactions, meters)
         self._model_calls += not site.resumed
-        cap = self._over("model_calls", self._model_calls)
-        ctx = self._context(site, within, channel, request.messages)
+        over = self._over("model_calls") if self._model_calls > self._caps.model_calls else None
         if request.provider_tools:  # Before the layers too, as one of them may ask another model.
-            await self.apply()
-            request = await stacks.vetted(ctx.latest(), request)
-        result = await self._through(stacks, ctx, request, cap)
+            request = await stacks.vetted(await ctx.apply(), request)
+        result = await self._through(stacks, ctx, request, over)
         if type(result) is not Success:
             return self._stopped(ctx, result)
         self._round += 1
@@ -220,7 +220,7 @@ class Run:
             final = _resettled(site, call, paused.args)
         else:
             final = settle(call, site.tools.get(call.name))
-        ctx = self._context(site, within, None, history, final)
+        ctx = Context(site, self.state, None, history, (), within.meters if within else (), final)
         result = await self._through(stacks, ctx, final.call)
         if final.problem and not site.started and _failed_with(result, Crashed):
             result = Failure(final.problem)  # A layer tripped over arguments that were no good.
@@ -241,9 +241,10 @@ class Run:
         path = (self._round, call.id or call.name) if at is None else at
         stacks, site = self._site("handoff", path, agent, within, handoff.target, handler)
         self._handoffs += not site.resumed
-        cap = self._over("handoffs", self._handoffs)
-        ctx = self._context(site, within, None, handoff.messages, FinalCall(call, None, call.args))
-        return self._told(ctx, call, await self._through(stacks, ctx, handoff, cap))
+        over = self._over("handoffs") if self._handoffs > self._caps.handoffs else None
+        meters, final = within.meters if within else (), FinalCall(call, None, call.args)
+        ctx = Context(site, self.state, None, handoff.messages, site.redactions, meters, final)
+        return self._told(ctx, call, await self._through(stacks, ctx, handoff, over))
 
     async def reply(
         self,
@@ -266,7 +267,8 @@ class Run:
             name = payload.agent.name
             stacks, site = self._site("agent", at or (name,), agent or name, within, name, handler)
             site.message = payload.message
-        ctx = self._context(site, within, within.channel if within else self._channel, history)
+        channel, meters = (within.channel, within.meters) if within else (self._channel, ())
+        ctx = Context(site, self.state, channel, history, site.redactions, meters)
         result = await self._through(stacks, ctx, payload)
         if type(result) is not Success:
             return self._stopped(ctx, result)
@@ -295,10 +297,10 @@ class Run:
         subject: str,
         handler: Any,
     ) -> tuple[Stacks, Site]:
-        if isinstance(agent, Stacks):
+        if type(agent) is Stacks:
             stacks, name = agent, agent.name
         else:  # An agent that the runtime was not told of has the hooks of its first.
-            name = agent or (within.agent_name if within else next(iter(self._stacks)))
+            name = str(agent or (within.site.agent_name if within else next(iter(self._stacks))))
             stacks = self._stacks.get(name) or next(iter(self._stacks.values()))
         site = Site(self, point, path, name, subject, stacks.positions, handler)
         if within:
@@ -306,29 +308,17 @@ class Run:
             site.message, site.host = outer.message, outer.host
             site.delegated = outer.delegated or outer.point == "tool"
             site.redactions = () if point == "tool" else within.redactions
-        site.resumed = path in self._resumed
-        if site.resumed and (paused := self._paused.get(path)):
-            site.decisions, site.held, site.call_id = paused.decisions, paused.held, paused.call_id
+        if self._resumed and path in self._resumed:
+            site.resumed = True
+            if paused := self._paused.get(path):
+                site.decisions, site.held = paused.decisions, paused.held
+                site.call_id = paused.call_id
         return stacks, site
 
-    def _context(
-        self,
-        site: Site,
-        within: Context | None,
-        channel: Channel | None,
-        history: tuple[Message, ...],
-        final: FinalCall | None = None,
-    ) -> Context:
-        meters = within.meters if within else ()
-        return Context(site, self.state, channel, history, site.redactions, meters, final)
-
-    def _over(self, what: str, count: int) -> HookError | None:
-        cap = getattr(self._caps, what)
-        if cap is None or count <= cap:
-            return None
+    def _over(self, what: str) -> HookError:
         advice = f"If that many are expected, raise `max_{what}`."
-        message = f"The run reached its cap of {cap} {what.replace('_', ' ')}. {advice}"
-        return LimitExceeded(message, layer=f"max_{what}")
+        cap = f"{getattr(self._caps, what)} {what.replace('_', ' ')}"
+        return LimitExceeded(f"The run reached its cap of {cap}. {advice}", layer=f"max_{what}")
 
     def _through(
         self, stacks: Stacks, ctx: Context, payload: Any, objection: HookError | None = None
@@ -349,7 +339,7 @@ class Run:
         if paused and paused.pending:
             return Failure(Paused(paused.pending.reason, pending=(paused.pending,)))
         if objection:
-            return Failure(attributed(objection, ctx, ""))
+            return attributed(objection, ctx, "")
         try:
             ctx = ctx.latest() if self._state.ready else await ctx.apply()
         except HookError as failure:
@@ -363,8 +353,7 @@ class Run:
         site = ctx.site
         refusal = pauses.rejection(site) if site.decisions else None
         if refusal and (type(result) is Success or _failed_with(result, Denied, ToolError, Paused)):
-            maker = getattr(site.failure, "layer", "") or "reviewer"
-            result = Failure(attributed(refusal, ctx, maker))  # Whatever a layer answered.
+            result = attributed(refusal, ctx, "reviewer")  # Whatever a layer answered.
         if type(result) is Success:
             value = result.unwrap()
         elif isinstance(failure := result.failure(), Denied | ToolError):
@@ -397,7 +386,11 @@ class Run:
 
     def completed(self, reply: Reply, **changes: Any) -> Reply:
         """The reply as the turn's last word, with all its usage and refusals."""
-        return evolve(reply, usage=self.usage, refusals=self.refusals, **changes)
+        changes |= {"usage": self.usage, "refusals": self.refusals, "earlier": ()}
+        if all([getattr(reply, name) is value for name, value in changes.items()]):
+            return reply
+        del changes["earlier"]  # Any `evolve` drops it.
+        return evolve(reply, **changes)
 
     @property
     def refusals(self) -> tuple[Verdict, ...]:

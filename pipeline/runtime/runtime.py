@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
+from math import inf
 from types import MappingProxyType
 from typing import Any, Unpack
 
@@ -85,7 +86,7 @@ class Runtime:
         }
         self.tools = next(iter(specs.values())).tools
         self._agents = MappingProxyType({n: it.agent for n, it in specs.items() if it.agent})
-        self._caps = Caps(max_model_calls, max_handoffs)
+        self._caps = Caps(*(inf if cap is None else cap for cap in (max_model_calls, max_handoffs)))
 
     def begin(self, **options: Unpack[Beginning]) -> Run:
         """Start a turn or, with `saved`, go on with one that paused. `Run` lists the options.

@@ -7,7 +7,6 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
 from functools import partial
@@ -32,7 +31,7 @@ from pipeline.runtime.arguments import mended
 from pipeline.values.failures import Crashed, ModelError, ToolError
 from pipeline.values.frozen import freeze, freeze_mapping, thaw
 
-_ATOMS = (str, int, bool, type(None))
+_ATOMS = frozenset({str, int, bool, type(None)})
 
 
 class Signature(NamedTuple):
@@ -114,16 +113,17 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
     validate = model.__pydantic_validator__.validate_python
     reserved = {"ctx", *bound}
 
-    def validated(given: Mapping[str, Any]) -> Any:
-        with suppress(ValidationError):
-            return validate(thaw(given))
+    def once_mended(given: Mapping[str, Any]) -> Any:
         try:
             return validate(thaw(mended(given, schema, schema)))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments. {_problems(error)}") from None
 
     def prepare(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
-        parsed = validated(given)
+        try:
+            parsed = validate(thaw(given))
+        except ValidationError:
+            parsed = once_mended(given)
         typed = {names[slot]: value for slot, value in parsed.__dict__.items()}
         if open_ended:
             typed |= {key: it for key, it in parsed.model_extra.items() if key not in reserved}

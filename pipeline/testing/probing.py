@@ -234,8 +234,8 @@ async def _through(
 class _AsGiven(Route):
     """Stands for the inner layers too, which may give a response that no model would."""
 
-    def vouched(self, response: ModelResponse, name: str) -> None:
-        return None
+    def if_empty(self, result: Outcome[ModelResponse], name: str) -> Outcome[ModelResponse]:
+        return result
 
 
 async def _as_outcome(ctx: Context, answer: Any, expected: type | None) -> Outcome[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from attrs import evolve
 from returns.result import Failure, Result, Success
 
 from pipeline.core.blocking import resolved
@@ -55,8 +56,9 @@ class Scripted:
         if callable(answer):
             answer = await resolved(answer(request))
         result = await play(ctx, answer, self._usage)
+        result = result.map(lambda response: evolve(response, model=response.model or self.name))
         if isinstance(result, Success) and (usage := result.unwrap().usage) is not NO_USAGE:
-            ctx.spend(usage, result.unwrap().model or self.name)
+            ctx.spend(usage, result.unwrap().model)
         return result
 
 

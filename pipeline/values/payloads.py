@@ -89,7 +89,10 @@ class ModelRequest:
 
 @frozen
 class ModelResponse:
-    """A model's whole answer. `finish_reason` is "stop", "length", or the provider's own word."""
+    """A model's whole answer. `finish_reason` is "stop", "length", or the provider's own word.
+
+    `model` is who answered. It is empty if that was a function of yours which did not say.
+    """
 
     message: Message = field(converter=_model_message)
     usage: Usage = NO_USAGE
