@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable
 from functools import partial
 
-from attrs import evolve
 from returns.result import Failure, Success
 
 from pipeline.agents import drafts
@@ -107,7 +106,7 @@ async def _enter(
     turn: Turn, frame: Frame, first: bool, ctx: Context, call: AgentCall
 ) -> Outcome[Reply]:
     """The innermost handler of an `agent` stack: one attempt, with the layers' edits made."""
-    agent = turn.plan.agents[ctx.site.agent_name]
+    agent = turn.plan.agents[ctx.site.subject]
     if call.agent is not agent:
         raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
     if frame.depth > MAX_NESTING:
@@ -163,7 +162,7 @@ async def _delegate(
     """Run an agent as a tool."""
     message = Message.user(call.args["request"])
     path, earlier = turn.attempt(ctx.site.path)
-    parent = evolve(ctx, redactions=caller.redactions + ctx.redactions)
+    parent = ctx.replace(redactions=caller.redactions + ctx.redactions)
     result = await follow(
         turn, parent, name, path, Frame((message, *earlier), message, None, depth)
     )

@@ -75,7 +75,7 @@ class Sitting:
 
     def _turn(self, run: Run, journal: Journal, emit: Emit | None, agent: str) -> Turn:
         journal.first_agent = agent = agent if agent in self._plan.agents else self._plan.root
-        return Turn(self._plan, run, journal, emit, agent, agent)
+        return Turn(self._plan, run, journal, emit, agent)
 
     def begin(self, run: Run, emit: Emit | None, history: Sequence[Message]) -> Turn:
         """A new turn, which settles what an earlier one left unfinished, or seeds the session."""
@@ -194,21 +194,22 @@ class Sitting:
             await self._lease.write((), turn.pause)
 
     async def _replied(self, turn: Turn, reply: Reply) -> Reply:
-        outside = turn.run.context() if turn.drafts or turn.outputs else None
-        if outside:
-            await drafts.reviewed(turn, outside, (), reply)
+        if turn.drafts or turn.outputs:
+            await drafts.reviewed(turn, turn.run.context(), (), reply)
         said = reply.message
         if said.tool_calls:  # A layer put them there, and no result would ever follow.
             said = evolve(said, parts=[it for it in said.parts if not isinstance(it, ToolCall)])
         await (self._commit(turn, said) if any(said.parts) else self._commit(turn))
         agents = self._plan.agents
         author = reply.agent_name if reply.agent_name in agents else turn.agent
-        output = drafts.output_of(turn, reply, author) if author in self._plan.parsers else None
-        for name in {author, turn.agent} if turn.entered else ():  # They differ in a workflow.
-            if agents[name].output_key is not None:
-                await drafts.save_output(turn, outside or turn.run.context(), name, reply)
-        output = reply.output if output is None else output
-        return turn.run.completed(reply, output=output, agent_name=author)
+        if author in self._plan.parsers:
+            reply = evolve(reply, output=drafts.output_of(turn, reply, author))
+        if turn.entered and (agents[author].output_key or agents[turn.agent].output_key):
+            for name in {author, turn.agent}:  # They differ in a workflow.
+                await drafts.save_output(turn, turn.run.context(), name, reply)
+        if reply.agent_name != author:
+            reply = evolve(reply, agent_name=author)
+        return turn.run.completed(reply)
 
     async def _blocked(self, turn: Turn, block: HookError, message: Message) -> None:
         if block.point in ("run", "agent"):

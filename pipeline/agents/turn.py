@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from attrs import Factory, define
 from returns.result import Failure
 
 from pipeline import codec
@@ -42,31 +41,30 @@ class Output(NamedTuple):
     previous: list[Any]  # The value before, if there was one.
 
 
-@define(eq=False, repr=False)
 class Turn:
-    """A run with agents in it."""
+    """A run with agents in it. `agent` is in charge now."""
 
-    plan: Plan
-    run: Run
-    journal: Journal
-    emit: Emit | None
-    first_agent: str
-    agent: str  # In charge now.
     pause: Pause | None = None  # The one that is being resumed.
-    seeded: bool = False  # Its history is the caller's, and not yet stored.
-    entered: bool = False  # Past the `run` layers.
-    tool_started: bool = False
+    seeded = False  # Its history is the caller's, and not yet stored.
+    entered = False  # Past the `run` layers.
+    tool_started = False
     handed: tuple[str, Path, Transfer] | None = None  # The last handoff that a layer filtered.
-    transfers: dict[Path, Transfer] = Factory(dict)
-    replies: dict[Path, str] = Factory(dict)  # The text that went into a stack that may edit it.
-    # These outlast a pause:
-    drafts: dict[Path, Draft] = Factory(dict)
-    outputs: dict[str, Output] = Factory(dict)
-    temp_outputs: dict[str, Any] = Factory(dict)
-    loops_ended: set[Path] = Factory(set)
-    given_up: set[Path] = Factory(set)  # Attempts that failed, and that a layer followed with more.
-    succeeded: set[Path] = Factory(set)
-    _attempts: dict[Path, int] = Factory(dict)
+
+    def __init__(
+        self, plan: Plan, run: Run, journal: Journal, emit: Emit | None, agent: str
+    ) -> None:
+        self.plan, self.run, self.journal, self.emit = plan, run, journal, emit
+        self.first_agent = self.agent = agent
+        self.transfers: dict[Path, Transfer] = {}
+        self.replies: dict[Path, str] = {}  # The text that went into a stack that may edit it.
+        self.succeeded: set[Path] = set()
+        self._attempts: dict[Path, int] = {}
+        # These outlast a pause:
+        self.drafts: dict[Path, Draft] = {}
+        self.outputs: dict[str, Output] = {}
+        self.temp_outputs: dict[str, Any] = {}
+        self.loops_ended: set[Path] = set()
+        self.given_up: set[Path] = set()  # Attempts that failed, and that more attempts followed.
 
     def attempt(self, path: Path) -> tuple[Path, tuple[Message, ...]]:
         """A path for one call of `next` from the stack at `path`, and what earlier ones finished.
@@ -74,6 +72,9 @@ class Turn:
         A layer that tries an agent again must not make it repeat a payment. A resume replays
         the attempts that succeeded, and passes over those that failed.
         """
+        if path not in self._attempts and not self.given_up:
+            self._attempts[path] = 1
+            return (*path, 0), ()
         count = self._attempts.get(path, 0)
         if count and (last := (*path, count - 1)) not in self.succeeded:
             self.given_up.add(last)

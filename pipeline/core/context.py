@@ -1,10 +1,9 @@
 """`ctx`: all that a layer or a tool may know and do."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from datetime import UTC, datetime
 from typing import Any, TypeVar
-
-from attrs import evolve, frozen
 
 from pipeline.core.channel import Channel, Send
 from pipeline.core.site import FinalCall, Meter, Redaction, Site
@@ -21,29 +20,47 @@ from pipeline.values.usage import ModelName, Usage
 Content = TypeVar("Content", Message, ToolResult)
 
 
-@frozen(eq=False, repr=False)
 class Context:
     """An immutable view of a run from one call in it. For a test, use `testing.context()`.
 
-    `state` is a frozen snapshot of all the scopes. `history` is the conversation that led to this
-    call. The other fields are the runtime's.
+    A turn makes many, so it is a plain class. The attributes set here are the runtime's own.
     """
 
-    site: Site
-    state: Mapping[str, Any]
-    channel: Channel | None = None
-    history: tuple[Message, ...] = ()
-    redactions: tuple[Redaction, ...] = ()
-    meters: tuple[Meter, ...] = ()
-    final: FinalCall | None = None
+    __slots__ = ("_history", "_state", "channel", "final", "meters", "redactions", "site")
+
+    def __init__(
+        self,
+        site: Site,
+        state: Mapping[str, Any],
+        channel: Channel | None = None,
+        history: tuple[Message, ...] = (),
+        redactions: tuple[Redaction, ...] = (),
+        meters: tuple[Meter, ...] = (),
+        final: FinalCall | None = None,
+    ) -> None:
+        self.site = site
+        self._state = state
+        self.channel = channel
+        self._history = history
+        self.redactions = redactions
+        self.meters = meters
+        self.final = final
 
     def __repr__(self) -> str:
         return f"Context(agent_name={self.agent_name!r}, {self.site.run.key})"
 
     def _with(self, state: Mapping[str, Any], channel: Channel | None) -> "Context":
         return Context(
-            self.site, state, channel, self.history, self.redactions, self.meters, self.final
+            self.site, state, channel, self._history, self.redactions, self.meters, self.final
         )
+
+    def replace(self, **changes: Any) -> "Context":
+        """A context with other values for these arguments of the constructor."""
+        other = self._with(changes.pop("state", self._state), self.channel)
+        other._history = changes.pop("history", self._history)
+        for name, value in changes.items():
+            setattr(other, name, value)
+        return other
 
     # Who and where
 
@@ -138,10 +155,20 @@ class Context:
 
     def position(self, layer: object) -> str:
         """Where a layer stands, as "owner:point:number". It is the same in every worker."""
-        point = self.site.point
-        return self.site.positions.get((point, id(getattr(layer, "source", layer))), f":{point}:0")
+        point, source = self.site.point, getattr(layer, "source", layer)
+        return str(self.site.owner.positions.get((point, id(source)), f":{point}:0"))
+
+    @property
+    def history(self) -> tuple[Message, ...]:
+        """The conversation that led to this call."""
+        return self._history
 
     # State and spend
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """A frozen snapshot of all the scopes."""
+        return self._state
 
     async def apply(self, *effects: Effect) -> "Context":
         """Write atomically, and give the context as of that write. With no effects, a fresh one."""
@@ -166,7 +193,7 @@ class Context:
         """A context that calls `meter(usage, model)` for each model call made with it."""
         meters = (*self.meters, meter)
         return Context(
-            self.site, self.state, self.channel, self.history, self.redactions, meters, self.final
+            self.site, self._state, self.channel, self._history, self.redactions, meters, self.final
         )
 
     @property
@@ -184,8 +211,9 @@ class Context:
 
         Rehearsals of one `trial`, an object that can be weakly referenced, count together.
         """
-        site = evolve(self.site, run=self.site.run.rehearse(trial), decisions=(), resumed=False)
-        return evolve(self, site=site, channel=None, meters=())
+        site = copy(self.site)
+        site.run, site.decisions, site.resumed = site.run.rehearse(trial), (), False
+        return self.replace(site=site, channel=None, meters=())
 
     # Streaming
 
@@ -205,24 +233,24 @@ class Context:
         if channel is None or channel.forward is None or not chunk.text:
             return
         if not chunk.message_id:
-            chunk = TextChunk(chunk.text, self.site.agent_name, self.site.key)
+            chunk = TextChunk(chunk.text, self.site.owner.name, self.site.key)
         channel.sent[chunk.message_id].append(chunk.text)
         if (sending := channel.forward(chunk)) is not None:
             await sending
 
     def muted(self) -> "Context":
         """A context whose chunks go nowhere, for side calls and for holding a stream back."""
-        return self if self.channel is None else self._with(self.state, None)
+        return self if self.channel is None else self._with(self._state, None)
 
     def with_send(self, send: Send) -> "Context":
         """A context whose chunks go to `send`, which passes on what it likes with `ctx.send`."""
-        return self._with(self.state, Channel(send)) if self.streaming else self.muted()
+        return self._with(self._state, Channel(send)) if self.streaming else self.muted()
 
     # Removing things for good
 
     def with_history(self, messages: Iterable[Message]) -> "Context":
         """On the `run` and `agent` stacks, a context in which agents see these messages instead."""
-        return evolve(self, history=tuple(messages))
+        return self.replace(history=tuple(messages))
 
     def with_redaction(self, redaction: Redaction, send: Send | None = None) -> "Context":
         """A context in which `redaction` is applied to all that is kept before `next` returns.
@@ -237,9 +265,7 @@ class Context:
         elif channel is not None:
             channel = Channel(None, channel.outlet or channel)
         self.site.redactions = redactions = (*self.redactions, redaction)
-        return Context(
-            self.site, self.state, channel, self.history, redactions, self.meters, self.final
-        )
+        return self.replace(channel=channel, redactions=redactions)
 
     def redacted(self, content: Content) -> Content:
         """A message or result as the layers round this one will leave it, and so fit to keep."""

@@ -14,9 +14,9 @@ from pipeline.core.channel import Channel
 from pipeline.core.context import Context
 from pipeline.core.layer import Handler, Layer, Outcome, P, R
 from pipeline.values.failures import REFUSALS, Crashed, HookError, StoreError
-from pipeline.values.messages import Message, TextChunk
+from pipeline.values.messages import TextChunk
 from pipeline.values.pauses import Paused
-from pipeline.values.payloads import RESULT_TYPES, ModelResponse, Reply
+from pipeline.values.payloads import POINT_OF, RESULT_TYPES, ModelResponse, Reply
 
 logger = logging.getLogger("pipeline.streaming")
 
@@ -29,61 +29,88 @@ _OTHER_TEXT = (
 def chain(layers: Sequence[Layer[P, R]], next: Handler[P, R], kind: type) -> Handler[P, R]:
     """The layers linked, outermost first, in front of `next`. `kind` is the payload's type."""
     for layer in reversed(layers):
-        next = link(layer.call, kind, layer.name, next, layer.streams)
+        next = link(layer, next, kind)
     return next
 
 
 def link(
-    call: Callable[..., Awaitable[Any]],
+    layer: Layer[P, R], next: Handler[P, R], kind: type, if_changed: Handler[P, R] | None = None
+) -> Handler[P, R]:
+    """A layer in front of `next`. A tool call that is not yet final goes to `if_changed`."""
+    call, name, streams = layer.call, layer.name, layer.streams
+
+    async def linked(ctx: Context, payload: P) -> Outcome[R]:
+        if if_changed and payload is not ctx.final.call:  # type: ignore[union-attr]
+            return await if_changed(checked(ctx, payload, kind), payload)
+        site, channel = ctx.site, ctx.channel
+        earlier = site.result
+        try:
+            inner = ctx if streams or channel is None else _held_back(ctx, name)
+            result = await call(inner, payload, next)
+        except Exception as error:
+            checked(ctx, payload, kind)
+            result = Failure(_raised(error, name))
+        if result is site.result and channel is site.completed_on:
+            return result  # The link further in has seen to it.
+        return await _vetted(result, checked(ctx, payload, kind), kind, name, earlier)
+
+    return linked
+
+
+def innermost(
+    handler: Callable[..., Awaitable[Any]],
     kind: type,
     name: str = "",
-    next: Handler[P, R] | None = None,
-    streams: bool = True,
     if_changed: Handler[P, R] | None = None,
 ) -> Handler[P, R]:
-    """A layer in front of `next` or, with no `next`, the innermost handler.
-
-    With no `name`, it goes by that of the call's model, tool or agent. A tool call that is no
-    longer the context's final one goes to `if_changed` instead.
-    """
-    accepted = kind if kind in RESULT_TYPES else object
-    expected = RESULT_TYPES.get(kind, object)
+    """The end of a chain. With no `name`, it goes by that of the call's model, tool or agent."""
+    expected, point = RESULT_TYPES.get(kind), POINT_OF.get(kind)
 
     async def linked(ctx: Context, payload: P) -> Outcome[R]:
         if type(ctx) is not Context or type(payload) is not kind:
-            ctx = checked(ctx, payload, accepted)
-        if if_changed and ctx.final and payload is not ctx.final.call:
+            ctx = checked(ctx, payload, kind)
+        if if_changed and payload is not ctx.final.call:  # type: ignore[union-attr]
             return await if_changed(ctx, payload)
         site, channel = ctx.site, ctx.channel
-        site.result = None
-        if kind is Message:
-            site.message = payload  # type: ignore[assignment]
         try:
-            if next is None:
-                result: Outcome[R] = await call(ctx, payload)
-            elif channel is None or streams:
-                result = await call(ctx, payload, next)
-            else:
-                result = await call(_held_back(ctx, name), payload, next)
-            if result is site.result and channel is None and result is not None:
-                return result  # The link further in has checked it.
-            if type(result) is not Success or not isinstance(result.unwrap(), expected):
-                failure = _failure(result, name or site.subject, expected)
-            elif not (channel and channel.forward) or await _sent_the_rest(ctx, channel, result):
-                site.result = result
-                return result
-            else:
-                failure = Crashed(f"{name or site.subject} {_OTHER_TEXT}")
-        except (Paused, StoreError) as raised:  # By the services of `ctx`.
-            failure = raised
-        except _Misuse as misuse:
-            failure = Crashed(f"{name or site.subject} {misuse}", cause=misuse)
-        except Exception as error:  # Its message may hold a secret, so that stays on the cause.
-            what = f"raised {type(error).__name__}. See this failure's `cause`."
-            failure = Crashed(f"{name or site.subject} {what}", cause=error)
-        return attributed(failure, ctx, name or site.subject)
+            result: Outcome[R] = await handler(ctx, payload)
+        except Exception as error:
+            result = Failure(_raised(error, name or site.subject))
+        is_plain = type(result) is Success and type(result.unwrap()) is expected
+        if is_plain and site.point == point and not (channel and channel.forward):
+            site.result, site.completed_on = result, channel
+            return result
+        return await _vetted(result, ctx, kind, name or site.subject, site.result)
 
     return linked
+
+
+async def _vetted(result: Any, ctx: Context, kind: type, name: str, earlier: Any) -> Outcome[Any]:
+    """The result once its text is all sent, or a failure with its maker's name on it."""
+    site, channel, expected = ctx.site, ctx.channel, RESULT_TYPES.get(kind, object)
+    if type(result) is not Success or not isinstance(result.unwrap(), expected):
+        failure = _failure(result, name, expected)
+    else:
+        try:
+            if not (channel and channel.forward) or await _sent_the_rest(ctx, channel, result):
+                if site.point == POINT_OF.get(kind):  # And not a side call, of another type.
+                    site.result, site.completed_on = result, channel
+                return result
+            failure = Crashed(f"{name} {_OTHER_TEXT}")
+        except Exception as error:
+            failure = _raised(error, name)
+    return attributed(failure, ctx, name, None if site.result is earlier else site.result)
+
+
+def _raised(error: Exception, name: str) -> HookError:
+    if isinstance(error, Paused | StoreError):  # By the services of `ctx`.
+        return error
+    if isinstance(error, _Misuse):
+        return Crashed(f"{name} {error}", cause=error)
+    # Its message may hold a secret, so that stays on the cause.
+    return Crashed(
+        f"{name} raised {type(error).__name__}. See this failure's `cause`.", cause=error
+    )
 
 
 class _Misuse(TypeError):
@@ -93,7 +120,7 @@ class _Misuse(TypeError):
 def checked(ctx: object, payload: object, kind: type) -> Context:
     """The context that `next` was given, if it and the payload are of the right types."""
     own = ctx.awaiting if isinstance(ctx, BlockingContext) else ctx
-    if isinstance(own, Context) and isinstance(payload, kind):
+    if isinstance(own, Context) and (kind not in RESULT_TYPES or isinstance(payload, kind)):
         return own
     given = f"{type(ctx).__name__}, {type(payload).__name__}"
     raise _Misuse(f"called next({given}). Expected next(Context, {kind.__name__}).")
@@ -120,19 +147,18 @@ def _failure(result: Any, name: str, expected: type) -> HookError:
     return Crashed(message, cause=cause if isinstance(cause, Exception) else None)
 
 
-def attributed(failure: HookError, ctx: Context, maker: str) -> Outcome[Any]:
-    """The failure with its maker named. One that was only put in other words keeps its first."""
-    site = ctx.site
-    inner = site.result.failure() if isinstance(site.result, Failure) else None
-    if failure is not inner:
-        original = inner if type(inner) is type(failure) is not Crashed else None
+def attributed(failure: HookError, ctx: Context, maker: str, inner: Any = None) -> Outcome[Any]:
+    """The failure with its maker named. A rewording of the `inner` result keeps that one's."""
+    site, before = ctx.site, inner.failure() if type(inner) is Failure else None
+    if failure is not before:
+        original = before if type(before) is type(failure) is not Crashed else None
         if failure.point is None:
             layer = failure.layer or (original.layer if original else maker)
             failure = failure.replace(layer=layer, point=original.point if original else site.point)
         if isinstance(failure, REFUSALS):
             site.run.note_refusal(failure, original)
-    site.result = result = Failure(failure)
-    return result
+    site.result, site.completed_on = Failure(failure), ctx.channel
+    return site.result  # type: ignore[no-any-return]
 
 
 def _held_back(ctx: Context, name: str) -> Context:

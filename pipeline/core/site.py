@@ -1,9 +1,8 @@
 """What stands behind a context: the call that it belongs to, and the run that makes the call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
-
-from attrs import define
 
 from pipeline.values.effects import Effect
 from pipeline.values.failures import HookError
@@ -16,6 +15,7 @@ from pipeline.values.usage import ModelName, Usage
 from pipeline.values.verdicts import Point
 
 T = TypeVar("T")
+_NOTHING_YET = object()
 # Takes a `Message` or a `ToolResult`, and gives it back without what must not be kept.
 Redaction: TypeAlias = Callable[[Any], Any]
 # Told of each real model call: what it used, and the name of the model.
@@ -72,42 +72,73 @@ class FinalCall(NamedTuple):
     problem: HookError | None = None
 
 
-@define(eq=False)
 class Site:
-    """One call of one stack. All the contexts of that call share it, and no layer needs it."""
+    """One call of one stack. All the contexts of that call share it, and no layer needs it.
 
-    run: Invocation
-    point: Point
-    path: Path
-    agent_name: str
-    subject: str = ""  # The name of the model, tool, agent or handoff target.
-    positions: Mapping[tuple[Point, int], str] = EMPTY  # type: ignore[assignment]
-    handler: Any = None
-    message: Message | None = None  # The user's, as the layers so far have left it.
-    host: Any = None
-    delegated: bool = False
-    redactions: tuple[Redaction, ...] = ()  # Those of the innermost context yet.
+    `subject` names the model, tool, agent or handoff target. Most calls change little of the rest,
+    so the class holds the defaults, and what comes from the `outer` call is looked up on demand.
+    """
+
     tools: Mapping[str, Tool] = EMPTY
     # From before a pause:
+    resumed = False
     decisions: Sequence[Decided] = ()
-    resumed: bool = False
     held: tuple[str, Any] | None = None  # A digest of what the handler was asked, and its answer.
-    call_id: str = ""
+    call_id = ""
     # As the call goes on:
-    started: bool = False
-    result: Any = None  # What last came out of a layer, on its way to the next.
-    answered: tuple[Any, Any] | None = None  # What the handler was last asked, and what it gave.
-    known_key: str = ""
+    started = False
+    answered: tuple[Any, Any] | None = None  # What the handler was last asked, and its result.
+
+    def __init__(
+        self,
+        run: Invocation,
+        owner: Any,
+        point: Point,
+        path: Path,
+        subject: str,
+        handler: Any,
+        outer: "Site | None",
+        redactions: tuple[Redaction, ...],
+    ) -> None:
+        self.run = run
+        self.owner = owner  # The agent's composed stacks, which are the runtime's business.
+        self.point = point
+        self.path = path
+        self.subject = subject
+        self.handler = handler
+        self.outer = outer
+        self.redactions = redactions  # Those of the innermost context yet.
+        # What last came out of a layer, and the channel on which its text was completed.
+        self.result: Any = _NOTHING_YET
+        self.completed_on: object = None
+
+    @property
+    def agent_name(self) -> str:
+        """The agent that makes the call."""
+        return str(self.owner.name)
+
+    @cached_property
+    def key(self) -> str:
+        """A name that no other call has. Those of the calls inside this one start with it."""
+        return "".join([f"{step}/" for step in (self.run.id, *self.path)])
+
+    @cached_property
+    def message(self) -> Message | None:
+        """The user's message, as the layers so far have left it."""
+        return self.outer.message if self.outer else None
+
+    @cached_property
+    def host(self) -> Any:
+        """The framework's own context."""
+        return self.outer.host if self.outer else None
+
+    @cached_property
+    def delegated(self) -> bool:
+        """Whether this is inside a tool call."""
+        return self.outer is not None and (self.outer.point == "tool" or self.outer.delegated)
 
     def redacted(self, content: T) -> T:
         """A message or result as this call's layers would leave it."""
         for redaction in reversed(self.redactions):
             content = redaction(content)
         return content
-
-    @property
-    def key(self) -> str:
-        """A name that no other call has. Those of the calls inside this one start with it."""
-        if not self.known_key:
-            self.known_key = "".join([f"{step}/" for step in (self.run.id, *self.path)])
-        return self.known_key

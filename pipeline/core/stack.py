@@ -20,7 +20,7 @@ from pipeline.core.layer import (
     edited,
     name_of,
 )
-from pipeline.core.links import chain, link
+from pipeline.core.links import chain, innermost
 from pipeline.values.display import Drawn
 
 
@@ -49,11 +49,11 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
     def wrap(self, handler: Handler[P, R]) -> Handler[P, R]:
         """A handler that runs `handler` inside these layers, and raises only cancellation."""
         plain: Any = handler
-        innermost = plain if is_async(plain) else lambda *args: resolved(plain(*args))
+        call = plain if is_async(plain) else lambda *args: resolved(plain(*args))
 
         @cache
         def composed(kind: type) -> Handler[P, R]:
-            return chain(self.layers, link(innermost, kind, name_of(handler)), kind)
+            return chain(self.layers, innermost(call, kind, name_of(handler)), kind)
 
         async def wrapped(ctx: Context, payload: P) -> Outcome[R]:
             kind: type = type(payload)

@@ -30,8 +30,8 @@ def missing_scopes(hooks: Hooks, scopes: Collection[Scope], host: str) -> Iterat
             if lacking := [scope for scope in layer.counts_in if scope not in scopes]:
                 yield Problem(
                     f"{layer.name}-needs-store",
-                    f"{layer!r} counts in {lacking[0]} state, which {host or 'this runtime'} cannot "
-                    "keep exact from run to run, so calls over the limit would pass. Pass "
+                    f"{layer!r} counts in {lacking[0]} state, which {host or 'this runtime'} "
+                    "cannot keep exact from run to run, so calls over the limit would pass. Pass "
                     "`store=`, such as store=MemoryStore() or a database's URL.",
                 )
 

@@ -12,14 +12,22 @@ from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Handler, Layer, Outcome, edited
-from pipeline.core.links import chain, checked, link
+from pipeline.core.links import chain, checked, innermost, link
 from pipeline.runtime.arguments import is_incomplete, revised, same_call, settle
 from pipeline.runtime.pauses import held_answer, rejection
 from pipeline.runtime.tools import provider_tool_names, without_secrets
 from pipeline.values.effects import Effect
 from pipeline.values.failures import Crashed, Denied
 from pipeline.values.messages import Message, ToolCall, ToolResult
-from pipeline.values.payloads import POINT_OF, AgentCall, Handoff, ModelRequest, ModelResponse, Tool
+from pipeline.values.payloads import (
+    POINT_OF,
+    AgentCall,
+    Handoff,
+    ModelRequest,
+    ModelResponse,
+    Reply,
+    Tool,
+)
 from pipeline.values.verdicts import Point
 
 Layers = Sequence[Layer[Any, Any]]
@@ -74,7 +82,7 @@ class Stacks:
         return self._composed(_watching)
 
     def _composed(self, spy: Spy) -> dict[Point, Handler[Any, Any]]:
-        innermost: dict[Point, Any] = {
+        last: dict[Point, Any] = {
             "run": _enter,
             "agent": _enter,
             "model": partial(_ask, self),
@@ -82,7 +90,7 @@ class Stacks:
         }
         handlers = {
             point: _linked(self.hooks.stacks[point], _last(handler, point, spy), point, spy)
-            for point, handler in innermost.items()
+            for point, handler in last.items()
         }
         return handlers | {"tool": _tool_stack(self.hooks.tool.layers, spy)}
 
@@ -105,7 +113,7 @@ class Stacks:
         trial, final = ctx.rehearsing(), settle(ToolCall(name), None)
         trial.site.point = "tool"
         policies = _only(self.hooks.tool, lambda layer: "policy" in layer.roles)
-        result = await chain(policies, allowed, ToolCall)(evolve(trial, final=final), final.call)
+        result = await chain(policies, allowed, ToolCall)(trial.replace(final=final), final.call)
         if isinstance(result, Failure):
             message, layer = f"The provider's tool {name} was withheld.", result.failure().layer
             ctx.site.run.note_refusal(Denied(message, layer=layer, point="tool"), None)
@@ -134,13 +142,24 @@ def _watching(handler: Handler[Any, Any], step: Step) -> Handler[Any, Any]:
 
 
 def _last(handler: Any, point: Point, spy: Spy) -> Handler[Any, Any]:
-    return spy(link(handler, _KINDS[point]), Step("", 0))
+    return spy(innermost(handler, _KINDS[point]), Step("", 0))
 
 
 def _linked(layers: Layers, inner: Handler[Any, Any], point: Point, spy: Spy) -> Handler[Any, Any]:
     for beneath, layer in enumerate(reversed(layers), 1):
-        inner = spy(chain([layer], inner, _KINDS[point]), Step(layer.name, beneath))
+        next = _noting_message(inner) if point == "run" else inner
+        inner = spy(link(layer, next, _KINDS[point]), Step(layer.name, beneath))
     return inner
+
+
+def _noting_message(inner: Handler[Message, Reply]) -> Handler[Message, Reply]:
+    """If a layer further in pauses or blocks the turn, this is the message that is kept."""
+
+    async def noting(ctx: Context, message: Message) -> Outcome[Reply]:
+        checked(ctx, message, Message).site.message = message
+        return await inner(ctx, message)
+
+    return noting
 
 
 # The innermost handlers.
@@ -181,7 +200,7 @@ async def _run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
     else:
         if site.started and final.typed:  # The last attempt may have changed its values.
             again = settle(evolve(call, args=final.given), final.tool, call.args)
-            ctx = evolve(ctx, final=again._replace(call=call))
+            ctx = ctx.replace(final=again._replace(call=call))
         site.started = True
         result = await site.handler(ctx, call)
     if site.run.secrets and isinstance(result, Success | Failure):
@@ -248,7 +267,7 @@ def _checkpointed(layers: Layers, spy: Spy, chosen: Choice | None) -> Handler[To
                 return Failure(final.problem)
             is_new = before.problem or not same_call(final.call, before.call)
             return await (judged() if is_new and not final.problem else handler)(
-                evolve(ctx, final=final), final.call
+                ctx.replace(final=final), final.call
             )
 
         @cache
@@ -259,10 +278,10 @@ def _checkpointed(layers: Layers, spy: Spy, chosen: Choice | None) -> Handler[To
             return _second_look(layers, changer, spy, handler)
 
         if number == len(present):
-            handler = spy(link(_run, ToolCall, if_changed=if_changed), Step("", 0))
+            handler = spy(innermost(_run, ToolCall, if_changed=if_changed), Step("", 0))
         else:
             index, layer = present[number]
-            linked = link(layer.call, ToolCall, layer.name, step(number + 1), True, if_changed)
+            linked = link(layer, step(number + 1), ToolCall, if_changed)
             handler = spy(linked, Step(layer.name, len(layers) - index))
         return handler
 

@@ -9,7 +9,7 @@ from returns.result import Failure, Success
 from pipeline.core.blocking import is_async
 from pipeline.core.context import Context
 from pipeline.core.layer import Handler, Outcome, name_of
-from pipeline.core.links import link
+from pipeline.core.links import innermost
 from pipeline.core.threads import on_thread
 from pipeline.values.failures import ModelError
 from pipeline.values.ids import new_id
@@ -77,7 +77,7 @@ def metered(model: Model) -> Model:
             return Success(evolve(result.unwrap(), model=route.name))
         return result
 
-    call: Model = link(named, ModelRequest, route.name)
+    call: Model = innermost(named, ModelRequest, route.name)
     call.__name__ = route.name
     return call
 

@@ -47,7 +47,7 @@ from pipeline.values.pauses import Decided, Edit, Path, Paused, Pending
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.values.storage import SessionKey
 from pipeline.values.usage import NO_USAGE, Usage
-from pipeline.values.verdicts import Point, Verdict
+from pipeline.values.verdicts import Verdict
 
 SAVED_VERSION = 1
 _ALL_SCOPES: tuple[Scope, ...] = ("app", "user", "session")
@@ -178,20 +178,23 @@ class Run:
         """Ask `model`, through the `model` stack."""
         route = model if isinstance(model, Route) else Route(model)
         path = (self._round,) if at is None else at
-        stacks, site = self._site("model", path, agent, within, route.name, route)
-        channel = within.channel if within else self._channel
-        channel = channel if channel and channel.forward else None
-        meters = within.meters if within else ()
-        ctx = Context(site, self.state, channel, request.messages, site.redactions, meters)
-        self._model_calls += not site.resumed
+        within = within or self.context()
+        stacks = within.site.owner if agent is None else self._stacks_of(agent)
+        redactions, channel = within.redactions, within.channel
+        site = Site(self, stacks, "model", path, route.name, route, within.site, redactions)
+        if channel is _UNHEARD or not within.streaming:
+            channel = None
+        ctx = Context(site, self.state, channel, request.messages, redactions, within.meters)
+        self._model_calls += path not in self._resumed
         over = self._over("model_calls") if self._model_calls > self._caps.model_calls else None
         if request.provider_tools:  # Before the layers too, as one of them may ask another model.
             request = await stacks.vetted(await ctx.apply(), request)
-        result = await self._through(stacks, ctx, request, over)
+        result = await self._through(ctx, request, over)
         if type(result) is not Success:
             return self._stopped(ctx, result)
         self._round += 1
-        self._paused.pop(path, None)
+        if self._paused:
+            self._paused.pop(path, None)
         return Answered(fit_for_history(result.unwrap()), result, site)
 
     async def tool(
@@ -210,18 +213,16 @@ class Run:
         Unless the turn must end, the outcome's value is the result for the history.
         """
         path = (self._round, call.id or pauses.digest(call)) if at is None else at
-        paused = self._paused.get(path)
-        if paused and paused.asked not in ("", pauses.digest(call)):
-            self.withdraw(path)  # What was decided is about another call.
-            paused = None
-        stacks, site = self._site("tool", path, agent, within, call.name, handler)
+        within = within or self.context()
+        stacks = within.site.owner if agent is None else self._stacks_of(agent)
+        site = Site(self, stacks, "tool", path, call.name, handler, within.site, ())
         site.tools = stacks.tools if tools is None else {tool.name: tool for tool in tools}
-        if paused:
-            final = _resettled(site, call, paused.args)
+        if path in self._paused:
+            final = self._resettled(site, call)
         else:
             final = settle(call, site.tools.get(call.name))
-        ctx = Context(site, self.state, None, history, (), within.meters if within else (), final)
-        result = await self._through(stacks, ctx, final.call)
+        ctx = Context(site, self.state, None, history, (), within.meters, final)
+        result = await self._through(ctx, final.call)
         if final.problem and not site.started and _failed_with(result, Crashed):
             result = Failure(final.problem)  # A layer tripped over arguments that were no good.
         return self._told(ctx, call, result)
@@ -239,12 +240,14 @@ class Run:
         """Ask the `handoff` stack whether control may pass. `call` is the model's request."""
         call = call or ToolCall(TRANSFER + handoff.target)
         path = (self._round, call.id or call.name) if at is None else at
-        stacks, site = self._site("handoff", path, agent, within, handoff.target, handler)
-        self._handoffs += not site.resumed
+        within = within or self.context()
+        stacks = within.site.owner if agent is None else self._stacks_of(agent)
+        redactions, final = within.redactions, FinalCall(call, None, call.args)
+        site = Site(self, stacks, "handoff", path, handoff.target, handler, within.site, redactions)
+        ctx = Context(site, self.state, None, handoff.messages, redactions, within.meters, final)
+        self._handoffs += path not in self._resumed
         over = self._over("handoffs") if self._handoffs > self._caps.handoffs else None
-        meters, final = within.meters if within else (), FinalCall(call, None, call.args)
-        ctx = Context(site, self.state, None, handoff.messages, site.redactions, meters, final)
-        return self._told(ctx, call, await self._through(stacks, ctx, handoff, over))
+        return self._told(ctx, call, await self._through(ctx, handoff, over))
 
     async def reply(
         self,
@@ -260,16 +263,19 @@ class Run:
 
         Pass the handler's context as `within` to the calls that it makes.
         """
+        outer, channel = (within.site, within.channel) if within else (None, self._channel)
+        redactions, meters = (within.redactions, within.meters) if within else ((), ())
         if isinstance(payload, Message):
-            stacks, site = self._site("run", at or (), agent, within, "turn", handler)
+            stacks = self._stacks_of(agent or (outer and outer.owner))
+            site = Site(self, stacks, "run", at or (), "turn", handler, outer, redactions)
             site.message = payload
         else:
             name = payload.agent.name
-            stacks, site = self._site("agent", at or (name,), agent or name, within, name, handler)
+            stacks = self._stacks_of(agent or name)
+            site = Site(self, stacks, "agent", at or (name,), name, handler, outer, redactions)
             site.message = payload.message
-        channel, meters = (within.channel, within.meters) if within else (self._channel, ())
-        ctx = Context(site, self.state, channel, history, site.redactions, meters)
-        result = await self._through(stacks, ctx, payload)
+        ctx = Context(site, self.state, channel, history, redactions, meters)
+        result = await self._through(ctx, payload)
         if type(result) is not Success:
             return self._stopped(ctx, result)
         return Answered(result.unwrap(), result, site)
@@ -284,56 +290,36 @@ class Run:
         delegated: bool = False,
     ) -> Context:
         """A context to pass as `within`, for calls that have their own `ctx.host` or stream."""
-        _, site = self._site("run", (), agent, None, "turn", None)
+        site = Site(self, self._stacks_of(agent), "run", (), "turn", None, None, ())
         site.host, site.message, site.delegated = host, message, delegated
         return Context(site, self.state, Channel(send) if send else self._channel)
 
-    def _site(
-        self,
-        point: Point,
-        path: Path,
-        agent: str | Stacks | None,
-        within: Context | None,
-        subject: str,
-        handler: Any,
-    ) -> tuple[Stacks, Site]:
+    def _stacks_of(self, agent: Any) -> Stacks:
+        """An agent that the runtime was not told of has the hooks of its first."""
         if type(agent) is Stacks:
-            stacks, name = agent, agent.name
-        else:  # An agent that the runtime was not told of has the hooks of its first.
-            name = str(agent or (within.site.agent_name if within else next(iter(self._stacks))))
-            stacks = self._stacks.get(name) or next(iter(self._stacks.values()))
-        site = Site(self, point, path, name, subject, stacks.positions, handler)
-        if within:
-            outer = within.site
-            site.message, site.host = outer.message, outer.host
-            site.delegated = outer.delegated or outer.point == "tool"
-            site.redactions = () if point == "tool" else within.redactions
-        if self._resumed and path in self._resumed:
-            site.resumed = True
-            if paused := self._paused.get(path):
-                site.decisions, site.held = paused.decisions, paused.held
-                site.call_id = paused.call_id
-        return stacks, site
+            return agent
+        if agent in self._stacks:
+            return self._stacks[agent]
+        first = next(iter(self._stacks.values()))
+        return first.named(agent) if agent else first
 
     def _over(self, what: str) -> HookError:
         advice = f"If that many are expected, raise `max_{what}`."
         cap = f"{getattr(self._caps, what)} {what.replace('_', ' ')}"
         return LimitExceeded(f"The run reached its cap of {cap}. {advice}", layer=f"max_{what}")
 
-    def _through(
-        self, stacks: Stacks, ctx: Context, payload: Any, objection: HookError | None = None
-    ) -> Any:
+    def _through(self, ctx: Context, payload: Any, objection: HookError | None = None) -> Any:
         """What to await for a call's result."""
-        handler = (stacks.watched if self.watcher else stacks.plain)[ctx.site.point]
-        if objection or ctx.site.resumed or not self._state.ready:
-            return self._if_fit(handler, ctx, payload, objection)
-        return handler(ctx, payload)
+        if objection or self._resumed or self.watcher or not self._state.ready:
+            return self._if_fit(ctx, payload, objection)
+        return ctx.site.owner.plain[ctx.site.point](ctx, payload)
 
-    async def _if_fit(
-        self, handler: Handler[Any, Any], ctx: Context, payload: Any, objection: HookError | None
-    ) -> Outcome[Any]:
+    async def _if_fit(self, ctx: Context, payload: Any, objection: HookError | None) -> Any:
         site = ctx.site
-        paused = self._paused.get(site.path) if site.resumed else None
+        site.resumed = site.path in self._resumed
+        if paused := self._paused.get(site.path) if site.resumed else None:
+            site.decisions = site.decisions or paused.decisions
+            site.held, site.call_id = paused.held, paused.call_id
         if paused and paused.agent_name not in ("", site.agent_name):
             return Failure(moved(paused.agent_name, site.agent_name))
         if paused and paused.pending:
@@ -344,7 +330,23 @@ class Run:
             ctx = ctx.latest() if self._state.ready else await ctx.apply()
         except HookError as failure:
             return Failure(failure)
-        return await handler(ctx, payload)
+        handlers = site.owner.watched if self.watcher else site.owner.plain
+        return await handlers[site.point](ctx, payload)
+
+    def _resettled(self, site: Site, call: ToolCall) -> FinalCall:
+        """A paused call's final form, after any edit. Its decisions are put in the same terms."""
+        paused, tool = self._paused[site.path], site.tools.get(call.name)
+        if paused.asked not in ("", pauses.digest(call)):
+            self.withdraw(site.path)  # What was decided is about another call.
+            return settle(call, tool)
+        decision = paused.decisions[-1].decision if paused.decisions else None
+        asked = evolve(call, args=decision.args) if isinstance(decision, Edit) else call
+        final = settle(asked, tool, paused.args)
+        site.decisions = [
+            evolve(it, call=final.call) if it.call is None or same_call(it.call, asked) else it
+            for it in paused.decisions
+        ]
+        return final
 
     # What each outcome means
 
@@ -353,7 +355,7 @@ class Run:
         site = ctx.site
         refusal = pauses.rejection(site) if site.decisions else None
         if refusal and (type(result) is Success or _failed_with(result, Denied, ToolError, Paused)):
-            result = attributed(refusal, ctx, "reviewer")  # Whatever a layer answered.
+            result = attributed(refusal, ctx, "reviewer", result)  # Whatever a layer answered.
         if type(result) is Success:
             value = result.unwrap()
         elif isinstance(failure := result.failure(), Denied | ToolError):
@@ -384,13 +386,12 @@ class Run:
             failure = failure.replace(pending=(paused.pending,))
         return Suspended(failure.pending, Failure(failure), site)
 
-    def completed(self, reply: Reply, **changes: Any) -> Reply:
+    def completed(self, reply: Reply) -> Reply:
         """The reply as the turn's last word, with all its usage and refusals."""
-        changes |= {"usage": self.usage, "refusals": self.refusals, "earlier": ()}
-        if all([getattr(reply, name) is value for name, value in changes.items()]):
+        refusals = self.refusals
+        if reply.usage is self.usage and not (refusals or reply.earlier):
             return reply
-        del changes["earlier"]  # Any `evolve` drops it.
-        return evolve(reply, **changes)
+        return evolve(reply, usage=self.usage, refusals=refusals)
 
     @property
     def refusals(self) -> tuple[Verdict, ...]:
@@ -455,7 +456,7 @@ class Run:
         """Send a whole message that `hears` has let out, unless it has been streamed already."""
         if self._channel.forward is not None:
             if chunk.message_id not in self._channel.sent:
-                await evolve(ctx, channel=self._channel).send(chunk)
+                await ctx.replace(channel=self._channel).send(chunk)
             self._channel.closed.add(chunk.message_id)
 
     # What a context asks of its run
@@ -521,15 +522,3 @@ def moved(was: str, now: str) -> InvalidInput:
 
 def _failed_with(result: Outcome[Any], *kinds: type[HookError]) -> bool:
     return isinstance(result, Failure) and isinstance(result.failure(), kinds)
-
-
-def _resettled(site: Site, call: ToolCall, pinned: Mapping[str, Any]) -> FinalCall:
-    """A paused call's final form, after any edit. Decisions about it are put in the same terms."""
-    decision = site.decisions[-1].decision if site.decisions else None
-    asked = evolve(call, args=decision.args) if isinstance(decision, Edit) else call
-    final = settle(asked, site.tools.get(call.name), pinned)
-    site.decisions = [
-        evolve(it, call=final.call) if it.call is None or same_call(it.call, asked) else it
-        for it in site.decisions
-    ]
-    return final

@@ -124,7 +124,7 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
             parsed = validate(thaw(given))
         except ValidationError:
             parsed = once_mended(given)
-        typed = {names[slot]: value for slot, value in parsed.__dict__.items()}
+        typed = dict(zip(names.values(), parsed.__dict__.values(), strict=True))
         if open_ended:
             typed |= {key: it for key, it in parsed.model_extra.items() if key not in reserved}
         return _shown(typed, given), typed
@@ -163,24 +163,22 @@ _PARAMETERS = re.compile(
 
 def _shown(typed: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
     """The typed arguments as JSON. A default that has no JSON form, or is secret, is left out."""
-    args, unchanged = {}, len(typed) == len(given)
+    kinds = [*map(type, typed.values())]
+    if _ATOMS.issuperset(kinds) and typed == given and kinds == [type(given[key]) for key in typed]:
+        return given
+    args = {}
     for key, value in typed.items():
-        if type(value) in _ATOMS:
-            args[key] = value
-            unchanged = (
-                unchanged and type(given.get(key, ...)) is type(value) and given[key] == value
-            )
-            continue
-        unchanged = False
         try:
             args[key] = _as_json(value, key if given.get(key) is not None else None)
         except TypeError:
             if key in given:
                 args[key] = given[key]
-    return given if unchanged else args
+    return args
 
 
 def _as_json(value: Any, given_as: str | None) -> Any:
+    if type(value) in _ATOMS:
+        return value
     inner = partial(_as_json, given_as=given_as)
     match value:
         case Enum():

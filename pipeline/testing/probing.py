@@ -9,7 +9,7 @@ from inspect import CO_COROUTINE
 from types import FrameType
 from typing import Any, Generic
 
-from attrs import evolve, frozen
+from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from pipeline.core.blocking import resolved
@@ -78,7 +78,7 @@ def context(
     if tool is None:
         return ctx
     found = as_tool(tool)
-    return evolve(ctx, final=FinalCall(ToolCall(found.name), found, EMPTY))
+    return ctx.replace(final=FinalCall(ToolCall(found.name), found, EMPTY))
 
 
 def _at_once(coroutine: Any) -> None:

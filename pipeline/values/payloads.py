@@ -12,6 +12,8 @@ from pipeline.values.pauses import Pending
 from pipeline.values.usage import NO_USAGE, Usage
 from pipeline.values.verdicts import Point, Verdict
 
+_NONE = freeze([])
+
 
 class Named(Protocol):
     """An agent or a workflow, as far as the core knows it."""
@@ -24,18 +26,9 @@ def _messages(given: Iterable[Message] | Message | str) -> tuple[Message, ...]:
     if isinstance(given, str | Message):
         given = [Message.user(given) if isinstance(given, str) else given]
     messages = tuple(given)
-    # Only the ends are checked, so that a request costs the same however long its history is.
-    if messages and not (isinstance(messages[0], Message) and isinstance(messages[-1], Message)):
+    if not {Message}.issuperset(map(type, messages)):
         raise TypeError("`messages` takes a list of Message.user(...) and Message.model(...).")
     return messages
-
-
-def _tools(tools: Iterable["Tool"]) -> tuple["Tool", ...]:
-    return tuple(tools)
-
-
-def _optional_mapping(value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    return None if value is None else freeze_mapping(value)
 
 
 def _model_message(message: Message | str) -> Message:
@@ -74,17 +67,37 @@ class Toolset(Protocol):
         """Let go of whatever serves them."""
 
 
-@frozen
+@frozen(init=False)
 class ModelRequest:
     """One call to a model. `settings` and `provider_tools` are in the provider's own terms."""
 
-    messages: tuple[Message, ...] = field(converter=_messages)
+    messages: tuple[Message, ...]
     instructions: str = ""
-    tools: tuple[Tool, ...] = field(default=(), converter=_tools)
-    output_schema: Mapping[str, Any] | None = field(default=None, converter=_optional_mapping)
+    tools: tuple[Tool, ...] = ()
+    output_schema: Mapping[str, Any] | None = None
     model: str = ""
-    settings: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping)
-    provider_tools: list[Mapping[str, Any]] = field(default=freeze([]), converter=freeze)
+    settings: Mapping[str, Any] = EMPTY
+    provider_tools: list[Mapping[str, Any]] = _NONE
+
+    # Written out, as converters would cost five more calls for each request.
+    def __init__(
+        self,
+        messages: Iterable[Message] | Message | str,
+        instructions: str = "",
+        tools: Iterable[Tool] = (),
+        output_schema: Mapping[str, Any] | None = None,
+        model: str = "",
+        settings: Mapping[str, Any] = EMPTY,
+        provider_tools: Sequence[Mapping[str, Any]] = _NONE,
+    ) -> None:
+        set = object.__setattr__
+        set(self, "messages", messages if type(messages) is tuple else _messages(messages))
+        set(self, "instructions", instructions)
+        set(self, "tools", tuple(tools))
+        set(self, "output_schema", None if output_schema is None else freeze_mapping(output_schema))
+        set(self, "model", model)
+        set(self, "settings", settings if settings is EMPTY else freeze_mapping(settings))
+        set(self, "provider_tools", freeze(provider_tools) if provider_tools else _NONE)
 
 
 @frozen
