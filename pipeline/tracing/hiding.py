@@ -9,8 +9,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ahocorasick_rs import AhoCorasick, Implementation
-
 from pipeline.tracing.diffs import PLACEHOLDER, pieces, shared_start, tokens
 from pipeline.tracing.rows import Row
 
@@ -120,8 +118,11 @@ class Hider:
     """A function that puts a marker in place of each of these secrets."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        folded = sorted({_fold(secret) for secret in secrets} - {""})
-        self._finder = AhoCorasick(folded, implementation=Implementation.ContiguousNFA)
+        self._secrets = {_fold(secret) for secret in secrets} - {""}
+        self._lengths: dict[str, set[int]] = {}  # Of the secrets with each opening.
+        for secret in self._secrets:
+            self._lengths.setdefault(secret[:_SHORT], set()).add(len(secret))
+        self._widths = set(map(len, self._lengths))
         self._done: dict[str, str] = {}
 
     def __call__(self, text: str) -> str:
@@ -135,12 +136,21 @@ class Hider:
         return self._done[text]
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
-        if matches := self._finder.find_matches_as_indexes(_fold(text), overlapping=True):
+        if matches := self._matches(_fold(text)):
             places = [index for index, it in enumerate(text) for _ in _FOLDING[ord(it)]]
-            for _, first, last in matches:
+            for first, last in matches:
                 start, end = places[first], places[last - 1] + 1
                 if last - first >= _SHORT or not (_joined(text, start) or _joined(text, end)):
                     yield start, end
+
+    def _matches(self, text: str) -> list[tuple[int, int]]:
+        return [
+            (at, at + length)
+            for width in self._widths
+            for at in range(len(text) - width + 1)
+            for length in self._lengths.get(text[at : at + width], ())
+            if at + length <= len(text) and text[at : at + length] in self._secrets
+        ]
 
 
 def _joined(text: str, at: int) -> bool:
