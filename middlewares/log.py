@@ -12,7 +12,7 @@ from middlewares._parts.options import (
     check_type,
     given,
 )
-from middlewares._parts.pii.redactor import FOR_OBSERVERS
+from middlewares.pii.rewriting import FOR_OBSERVERS
 from pipeline import (
     AgentCall,
     Blocked,

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from middlewares._parts.pii.finder import KINDS, Detector, Finder, Patterns, Span, finder, merged
-from middlewares._parts.pii.memo import Memo
-from middlewares._parts.pii.placeholders import (
+from middlewares.pii.finder import KINDS, Detector, Finder, Patterns, Span, finder, merged
+from middlewares.pii.placeholders import (
     mentions,
     numbered,
     prefix_of,
@@ -17,7 +16,7 @@ from middlewares._parts.pii.placeholders import (
     restorer,
     typed_placeholders,
 )
-from middlewares._parts.pii.rewriting import edit_failure, edit_message, replaced
+from middlewares.pii.rewriting import Memo, edit_failure, edit_message, replaced
 from pipeline import (
     Append,
     Context,

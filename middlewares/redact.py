@@ -11,10 +11,9 @@ from middlewares._parts.options import (
     check_choice,
     check_counts,
 )
-from middlewares._parts.pii.finder import KINDS, Detector, Patterns, finder
-from middlewares._parts.pii.holdback import HoldBack
-from middlewares._parts.pii.redactor import Redactor
-from middlewares._parts.pii.rewriting import edit_failure, edit_message
+from middlewares.pii.finder import KINDS, Detector, Patterns, finder
+from middlewares.pii.holdback import HoldBack
+from middlewares.pii.rewriting import Redactor, edit_failure, edit_message
 from pipeline import (
     AgentCall,
     Context,

@@ -8,8 +8,8 @@ from pydoc_data.topics import topics
 import phonenumbers
 
 from middlewares import find_pii
-from middlewares._parts.pii.finder import KINDS, finder
-from middlewares._parts.pii.holdback import HoldBack
+from middlewares.pii.finder import KINDS, finder
+from middlewares.pii.holdback import HoldBack
 
 PROSE = " ".join(" ".join(topics.values()).split())  # Python's language reference
 NOISE = random.Random(0).randbytes(750_000)

@@ -3,10 +3,9 @@ import re
 
 import pytest
 
-from middlewares._parts.pii.finder import KINDS, Span, finder
-from middlewares._parts.pii.holdback import HoldBack
-from middlewares._parts.pii.redactor import label
-from middlewares._parts.pii.rewriting import replaced
+from middlewares.pii.finder import KINDS, Span, finder
+from middlewares.pii.holdback import HoldBack
+from middlewares.pii.rewriting import label, replaced
 from tests.middlewares.pii_samples import TEXTS
 
 BUILT_IN = finder(KINDS, None, ())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from middlewares._parts.pii.numbers import Candidate
+from middlewares.pii.numbers import Candidate
 
 # `re` is slow to look for many words at once, so an automaton finds where to try a pattern.
 _PREFIXES = BytesAhoCorasick(

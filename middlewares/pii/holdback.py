@@ -2,9 +2,8 @@
 
 import attrs
 
-from middlewares._parts.pii.finder import Finder
-from middlewares._parts.pii.redactor import label
-from middlewares._parts.pii.rewriting import replaced
+from middlewares.pii.finder import Finder
+from middlewares.pii.rewriting import label, replaced
 
 _ALWAYS_SEARCH_BELOW = 512
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from middlewares._parts.pii.cues import LOOK_ALIKES, Cue, cue_around, cue_before
+from middlewares.pii.cues import LOOK_ALIKES, Cue, cue_around, cue_before
 
 Candidate = tuple[int, int, str]
 """Start, end and kind in folded text. With no kind, a stretch that a rule is looking at."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ahocorasick_rs import AhoCorasick, MatchKind
 
-from middlewares._parts.pii.finder import Span
+from middlewares.pii.finder import Span
 
 _PLACEHOLDER = re.compile(r"\[(\w+)_\d+\]")
 _UNFINISHED = re.compile(r"\[\w*\Z")

@@ -15,9 +15,9 @@ import re
 import string
 from collections.abc import Iterator, Sequence
 
-from middlewares._parts.pii.cues import cue_before
-from middlewares._parts.pii.numbers import Candidate, numbers
-from middlewares._parts.pii.secrets import named_secrets, private_keys, tokens, url_passwords
+from middlewares.pii.cues import cue_before
+from middlewares.pii.numbers import Candidate, numbers
+from middlewares.pii.secrets import named_secrets, private_keys, tokens, url_passwords
 
 # Scripts written without spaces are left out: there an address starts where the script changes.
 _LETTERS = r"a-zß-öø-\u02af\u0370-\u0dff"

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from middlewares._parts.pii.folding import fold
+from middlewares.pii.folding import fold
 
 BEHIND = 80
 """How many characters before a candidate a rule may read."""

@@ -1,11 +1,12 @@
 """One edit, applied to every piece of text in a payload or an outcome."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from functools import cache
+from typing import Any, TypeAlias, TypeVar, cast
 
 from attrs import evolve
 
-from middlewares._parts.pii.finder import Span
+from middlewares.pii.finder import KINDS, Finder, Span, finder
 from pipeline import (
     Blocked,
     Denied,
@@ -16,6 +17,7 @@ from pipeline import (
     ToolCall,
     ToolError,
     ToolResult,
+    incremental,
 )
 
 Edit: TypeAlias = Callable[[str, str], str]
@@ -75,3 +77,65 @@ def _edit_data(value: Any, edit: Edit, parent: str = "", field: str = "") -> Any
         text = edit(str(value), f"{parent} {field}".strip())
         return value if text == str(value) else text
     return value
+
+
+class Memo:
+    """One layer's work on single messages, and on the history as its last call saw it.
+
+    The first survives an outer layer that trims or edits the history. The second saves even
+    visiting the old messages.
+    """
+
+    def __init__(self) -> None:
+        self._place = incremental(lambda _, __: {}, dict[str, Any]())
+
+    def of(self, message: Message) -> dict[str, Any]:
+        """A place for work on this message, for as long as it lives."""
+        return self._place((message,))
+
+    def recall(self, history: tuple[Message, ...]) -> Any:
+        """The work that was kept for a history which this one extends, or `None`."""
+        earlier, work = self.of(history[0]).get("history", ((), None)) if history else ((), None)
+        return work if earlier == history[: len(earlier)] else None
+
+    def keep(self, history: tuple[Message, ...], work: Any) -> None:
+        """Keep the work on this history, in place of that on any with the same first message."""
+        if history:
+            self.of(history[0])["history"] = history, work
+
+
+P = TypeVar("P", bound=Part)
+
+
+def label(kind: str, value: str) -> str:
+    """What a reader sees in place of a value."""
+    return f"[{kind.upper()} REDACTED]"
+
+
+class Redactor:
+    """Redacts text, parts and messages. It reads each message once."""
+
+    def __init__(self, find: Finder) -> None:
+        self._find, self._memo = find, Memo()
+
+    def text(self, text: str, field: str = "") -> str:
+        return replaced(text, self._find(text, field), label)
+
+    def part(self, part: P) -> P:
+        return cast(P, edit_part(part, cache(self.text)))  # Rows of data repeat their keys.
+
+    def message(self, message: Message) -> Message:
+        if "redacted" not in (work := self._memo.of(message)):
+            work["redacted"] = edit_message(message, cache(self.text))
+        redacted: Message = work["redacted"]
+        return redacted
+
+    def history(self, history: tuple[Message, ...]) -> tuple[Message, ...]:
+        done = self._memo.recall(history) or ()
+        self._memo.keep(history, redacted := (*done, *map(self.message, history[len(done) :])))
+        return redacted
+
+
+# An observer sees either a request or a result before `redact` does, wherever it stands. So what
+# it writes is redacted again.
+FOR_OBSERVERS = Redactor(finder(KINDS, None, ()))

@@ -9,10 +9,10 @@ import attrs
 from middlewares._parts.options import (
     name_of,
 )
-from middlewares._parts.pii.cues import BEHIND
-from middlewares._parts.pii.folding import Folded, fold
-from middlewares._parts.pii.numbers import Candidate
-from middlewares._parts.pii.rules import candidates, undecided_from
+from middlewares.pii.cues import BEHIND
+from middlewares.pii.folding import Folded, fold
+from middlewares.pii.numbers import Candidate
+from middlewares.pii.rules import candidates, undecided_from
 
 KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "secret")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")

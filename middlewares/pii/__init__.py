@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from middlewares._parts.pii.finder import KINDS, Detector, Patterns, Span, finder
+from middlewares.pii.finder import KINDS, Detector, Patterns, Span, finder
 
 __all__ = ["Span", "find_pii"]
 

@@ -1,1 +1,0 @@
-"""The parts that `find_pii`, `redact` and `mask` share."""
