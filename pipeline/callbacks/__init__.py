@@ -1,8 +1,7 @@
 """Callbacks written for other frameworks, as `Hooks` that mix with each other and with layers."""
 
 from pipeline.callbacks.adk import adk_callbacks
-from pipeline.callbacks.kader import kader_callbacks
-from pipeline.callbacks.kader.bases import (
+from pipeline.callbacks.kader import (
     BaseCallback,
     CallbackContext,
     CallbackEvent,
@@ -10,6 +9,7 @@ from pipeline.callbacks.kader.bases import (
     LoggingLLMCallback,
     LoggingToolCallback,
     ToolCallback,
+    kader_callbacks,
 )
 from pipeline.callbacks.lifecycle import agent_hooks, run_hooks
 from pipeline.callbacks.lifecycle.bases import AgentHooks, RunHooks

@@ -21,11 +21,29 @@ Body: TypeAlias = Callable[[Context, Any, Handler[Any, Any]], Awaitable[Outcome[
 
 CANCELLED: Outcome[Any] = Failure(Cancelled("Cancelled."))
 
+# The libraries are known by name, so that neither is imported. Their bases' methods do nothing.
+_LIBRARIES = ("kader.", "augments.adk.")
+_THEIR_BASES = {"BaseCallback", "ToolCallback", "LLMCallback", "RunHooks", "AgentHooks"}
+
 
 def label(fn: Callback) -> str:
     """What to call a callback in a message."""
     owner = getattr(fn, "__self__", None)
     return name_of(fn) if owner is None else f"{type(owner).__name__}.{name_of(fn)}"
+
+
+def _from_library(member: object) -> bool:
+    return str(getattr(member, "__module__", "")).startswith(_LIBRARIES)
+
+
+def _is_their_stub(method: Callback) -> bool:
+    owner = getattr(method, "__qualname__", "").partition(".")[0]
+    return _from_library(method) and owner in _THEIR_BASES
+
+
+def is_theirs(obj: object) -> bool:
+    """Whether it derives from a class of Kader's or of augments-adk's."""
+    return any(map(_from_library, type(obj).__mro__))
 
 
 def methods_of(obj: object, base: type, *others: type) -> dict[str, Callback]:
@@ -39,7 +57,7 @@ def methods_of(obj: object, base: type, *others: type) -> dict[str, Callback]:
     events = {name: stub for name, stub in vars(base).items() if name.startswith("on_")}
     for name, stub in events.items():
         method = getattr(obj, name, None)
-        if method is None or getattr(method, "__func__", None) is stub:
+        if method is None or getattr(method, "__func__", None) is stub or _is_their_stub(method):
             continue
         parameters = list(signature(stub).parameters)[1:]
         try:
@@ -47,13 +65,14 @@ def methods_of(obj: object, base: type, *others: type) -> dict[str, Callback]:
         except TypeError:
             raise TypeError(f"{kind}.{name} must take ({', '.join(parameters)}).") from None
         found[name] = method
-    if not found and not isinstance(obj, base):
+    if not (found or isinstance(obj, base) or is_theirs(obj)):
         raise TypeError(f"A {kind} has none of the methods {', '.join(events)}. Define one.")
     unknown = [
         name
         for name, member in getmembers_static(obj)
         if name.startswith("on_")
         and callable(member)
+        and not _from_library(member)
         and not any(hasattr(style, name) for style in (base, *others))
     ]
     if unknown:

@@ -1,7 +1,9 @@
 """Kader's callbacks as layers. One layer holds the whole list, as it runs in order both ways."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
 
 from attrs import frozen
 from returns.result import Failure, Success
@@ -12,25 +14,174 @@ from pipeline.callbacks.calling import (
     blaming,
     ignoring,
     label,
+    logger,
     methods_of,
     misfit,
     styled,
     with_arguments,
 )
 from pipeline.callbacks.kader import values
-from pipeline.callbacks.kader.bases import ONLY_WATCH, BaseCallback, CallbackContext, CallbackEvent
 from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Handler, Outcome
-from pipeline.values.failures import Denied, ToolError
+from pipeline.values.failures import Blocked, Cancelled, Denied, ToolError
 from pipeline.values.frozen import thaw
 from pipeline.values.messages import ToolCall, ToolResult
+from pipeline.values.pauses import Paused
 from pipeline.values.payloads import AgentCall, ModelRequest, ModelResponse, Reply
 from pipeline.values.verdicts import Point
 
-_EVENTS: dict[Point, tuple[CallbackEvent, CallbackEvent]] = {
-    "agent": (CallbackEvent.AGENT_START, CallbackEvent.AGENT_END),
+
+class CallbackEvent(StrEnum):
+    """Which step a callback is being told of."""
+
+    AGENT_START = auto()
+    AGENT_END = auto()
+    LLM_START = auto()
+    LLM_END = auto()
+    TOOL_BEFORE = auto()
+    TOOL_AFTER = auto()
+    ERROR = auto()
+
+
+@dataclass
+class CallbackContext:
+    """A callback's first argument. The callbacks of one event share `extra`, which starts empty."""
+
+    event: CallbackEvent
+    agent_name: str
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+class BaseCallback:
+    """Override any of these methods, sync or async. While not `enabled`, none is called."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+
+    def on_agent_start(self, context: CallbackContext) -> Any:
+        """The agent starts."""
+
+    def on_agent_end(self, context: CallbackContext) -> Any:
+        """The agent has ended, in whatever way."""
+
+    def on_error(self, context: CallbackContext, error: Exception) -> Any:
+        """The agent has failed with this `HookError`. `on_agent_end` follows."""
+
+    def on_llm_start(self, context: CallbackContext, messages: list[Any], config: Any) -> Any:
+        """Give the `(messages, config)` to send. Each message has a `role` and `content`."""
+        return messages, config
+
+    def on_llm_end(self, context: CallbackContext, messages: list[Any], response: Any) -> Any:
+        """Give the response, whose `content` is its text."""
+        return response
+
+    def on_tool_before(
+        self, context: CallbackContext, tool_name: str, arguments: dict[str, Any]
+    ) -> Any:
+        """Give the arguments to call the tool with."""
+        return arguments
+
+    def on_tool_after(
+        self, context: CallbackContext, tool_name: str, arguments: dict[str, Any], result: Any
+    ) -> Any:
+        """Give the result, whose `content` is what the model is told."""
+        return result
+
+
+def _names(option: str, names: Iterable[str] | None) -> list[str] | None:
+    if isinstance(names, str):
+        raise TypeError(f"`{option}` must be a list, such as [{names!r}].")
+    return None if names is None else list(names)
+
+
+class ToolCallback(BaseCallback):
+    """A callback whose tool methods are called only for `tool_names`, if those are given."""
+
+    def __init__(self, tool_names: Iterable[str] | None = None, enabled: bool = True) -> None:
+        super().__init__(enabled)
+        self.tool_names = _names("tool_names", tool_names)
+
+
+class LLMCallback(BaseCallback):
+    """A callback whose model methods are called only for `model_names`, if those are given."""
+
+    def __init__(self, model_names: Iterable[str] | None = None, enabled: bool = True) -> None:
+        super().__init__(enabled)
+        self.model_names = _names("model_names", model_names)
+
+
+class LoggingToolCallback(ToolCallback):
+    """Logs tool calls to `pipeline.callbacks` at INFO, with the start of arguments and results."""
+
+    def __init__(
+        self,
+        tool_names: Iterable[str] | None = None,
+        log_arguments: bool = True,
+        log_results: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__(tool_names, enabled)
+        self.log_arguments, self.log_results = log_arguments, log_results
+
+    def on_tool_before(
+        self, context: CallbackContext, tool_name: str, arguments: dict[str, Any]
+    ) -> Any:
+        """Log the call."""
+        _log(context, f"calls {tool_name!r}", self.log_arguments, arguments)
+        return arguments
+
+    def on_tool_after(
+        self, context: CallbackContext, tool_name: str, arguments: dict[str, Any], result: Any
+    ) -> Any:
+        """Log how it went."""
+        _log(context, f"got {result.status} from {tool_name!r}", self.log_results, result.content)
+        return result
+
+
+class LoggingLLMCallback(LLMCallback):
+    """Logs model calls to `pipeline.callbacks` at INFO, with the start of each newest message."""
+
+    def __init__(
+        self,
+        model_names: Iterable[str] | None = None,
+        log_messages: bool = True,
+        log_responses: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__(model_names, enabled)
+        self.log_messages, self.log_responses = log_messages, log_responses
+
+    def on_llm_start(self, context: CallbackContext, messages: list[Any], config: Any) -> Any:
+        """Log the request."""
+        newest = messages[-1].content if messages else ""
+        _log(context, f"sends {len(messages)} messages", self.log_messages, newest)
+        return messages, config
+
+    def on_llm_end(self, context: CallbackContext, messages: list[Any], response: Any) -> Any:
+        """Log the answer."""
+        _log(context, "got the model's answer", self.log_responses, response.content)
+        return response
+
+
+def _log(context: CallbackContext, what: str, shown: bool, detail: object) -> None:
+    if shown:
+        logger.info("%s %s: %.200r", context.agent_name, what, detail)
+    else:
+        logger.info("%s %s", context.agent_name, what)
+
+
+# These are known to change nothing, so they need not hold a stream back.
+_ONLY_WATCH = (
+    LoggingToolCallback.on_tool_before,
+    LoggingToolCallback.on_tool_after,
+    LoggingLLMCallback.on_llm_start,
+    LoggingLLMCallback.on_llm_end,
+)
+
+_EVENTS: dict[Point, tuple[CallbackEvent, ...]] = {
+    "agent": (CallbackEvent.AGENT_START, CallbackEvent.ERROR, CallbackEvent.AGENT_END),
     "model": (CallbackEvent.LLM_START, CallbackEvent.LLM_END),
     "tool": (CallbackEvent.TOOL_BEFORE, CallbackEvent.TOOL_AFTER),
 }
@@ -43,7 +194,7 @@ class _Entry(NamedTuple):
 
     @property
     def watches(self) -> bool:
-        return self.event in _EVENTS["agent"] or getattr(self.method, "__func__", 0) in ONLY_WATCH
+        return self.event in _EVENTS["agent"] or getattr(self.method, "__func__", 0) in _ONLY_WATCH
 
 
 def kader_callbacks(callbacks: Iterable[object]) -> Hooks:
@@ -59,7 +210,8 @@ def kader_callbacks(callbacks: Iterable[object]) -> Hooks:
             entries.append(_Entry(owner, CallbackEvent(name.removeprefix("on_")), method))
     stacks = {}
     for point, events in _EVENTS.items():
-        if own := tuple(entry for entry in entries if entry.event in events):
+        own = tuple(entry for entry in entries if entry.event in events)
+        if own:
             editing = {entry.event for entry in own if not entry.watches}
             layer = styled(
                 getattr(_Callbacks(own), point),
@@ -81,12 +233,12 @@ class _Callbacks:
     entries: tuple[_Entry, ...]
 
     def due(
-        self, event: CallbackEvent, ctx: Context, filter: str = "", subject: str = ""
+        self, event: CallbackEvent, ctx: Context, option: str = "", subject: str = ""
     ) -> Iterator[tuple[str, Callback, CallbackContext]]:
-        """The enabled callbacks of an event whose `filter` attribute lets `subject` through."""
+        """The enabled callbacks of an event whose attribute named `option` lets `subject` through."""
         context = CallbackContext(event, ctx.agent_name)
         for owner, its_event, method in self.entries:
-            names = getattr(owner, filter, None)
+            names = getattr(owner, option, None)
             wanted = its_event is event and (names is None or subject in names)
             if wanted and getattr(owner, "enabled", True):
                 yield label(method), method, context
@@ -104,6 +256,11 @@ class _Callbacks:
         finally:
             # A callback's crash must not hide the failure or cancellation that is on its way out.
             handling = blaming if isinstance(result, Success) else ignoring
+            failure = result.swap().value_or(None)
+            if failure is not None and not isinstance(failure, Blocked | Paused | Cancelled):
+                for name, method, context in self.due(CallbackEvent.ERROR, ctx):
+                    with ignoring(name):
+                        await resolved(method(context, failure))
             for name, method, context in self.due(CallbackEvent.AGENT_END, ctx):
                 with handling(name):
                     await resolved(method(context))
@@ -116,12 +273,10 @@ class _Callbacks:
         for name, method, context in self.due(CallbackEvent.LLM_START, ctx, *only):
             with blaming(name):
                 match await resolved(method(context, messages, config)):
-                    case ([*items], Mapping() | None as settings):
+                    case ([*items], settings) if values.is_config(settings):
                         request = values.request_from(request, items, settings)
                     case other:
-                        raise misfit(
-                            name, other, "(messages, config), with the config it was given"
-                        )
+                        raise misfit(name, other, "(messages, config)")
             messages, config = list(values.messages_of(request)), values.config_of(request)
         result = await next(ctx, request)
         if isinstance(result, Failure):

@@ -105,7 +105,7 @@ def test_messages_and_config_can_be_edited_as_objects_or_as_dicts():
             "tool",
             "tool",
         ]
-        assert (config.model, config.temperature, config.top_p) == ("m", 1, None)
+        assert (config.model, config.temperature, config.top_p) == ("m", 1, 1)
         messages[1]["content"] = "see"
         messages[2].tool_calls[0]["function"]["arguments"]["a"] = 5
         messages[3].content = "hidden"
