@@ -51,6 +51,8 @@ async def follow(
         here = (*path, hop)
         if leading:
             turn.agent = name
+        if frame.loop or turn.loops:
+            turn.loops[here] = frame.loop
         if turn.pause and (said := journal.get((*here, Mark.REPLY))) is not None:
             reply = Reply(said.text, message=said, agent_name=name)
             transfer = journal.get((*here, Mark.TRANSFER))

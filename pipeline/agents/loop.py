@@ -19,9 +19,11 @@ from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
 from pipeline.runtime import Answered, Failed, Refused, Settled, Suspended, run_tool, unanswered
+from pipeline.runtime.tools import TRANSFER
 from pipeline.stores.base import Transfer
 from pipeline.values.events import ToolFinished, ToolStarted
 from pipeline.values.failures import Crashed, HookError, InvalidInput, LimitExceeded, ToolError
+from pipeline.values.ids import new_id
 from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Path
 from pipeline.values.payloads import Handoff, ModelRequest, Reply, Tool
@@ -97,6 +99,9 @@ class Conversation:
         turn, bound, agent = self.turn, self.bound, self.bound.agent
         if turn.pause and isinstance(replayed := turn.journal.get(path), Message):
             return turn.drafts[path].message if path in turn.drafts else replayed
+        if turn.handovers and (target := turn.handovers.pop(agent.name, None)):
+            asking = Message.model(ToolCall(TRANSFER + target, id=f"call_{new_id()}"))
+            return await drafts.keep(turn, self.ctx, path, asking, agent.name, self.ctx.call_key)
         request = ModelRequest(
             messages,
             render(agent.instructions, turn.run.state),

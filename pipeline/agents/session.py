@@ -13,7 +13,7 @@ from pipeline.agents.agent import Workflow
 from pipeline.agents.journal import USER, Journal, transcript
 from pipeline.agents.migration import saved_of
 from pipeline.agents.plan import Plan
-from pipeline.agents.turn import Turn
+from pipeline.agents.turn import Turn, playing
 from pipeline.core.layer import Outcome
 from pipeline.core.site import Site
 from pipeline.runtime import Answered, Emit, Failed, Refused, Run, Suspended
@@ -132,6 +132,8 @@ class Sitting:
     async def play(self, turn: Turn, message: Message) -> Outcome[Reply]:
         """Run the turn, store what is to be stored of it, and give the run's result."""
         history = self._history and await handover.visible(turn, self._history)
+        outer = playing.get()
+        playing.set(turn)
         try:
             outcome = await turn.run.reply(
                 message, partial(flow.start, turn), history=history, agent=self._stacks(turn)
@@ -142,6 +144,8 @@ class Sitting:
                 with suppress(StoreError):
                     await self._abandon(turn)
             raise
+        finally:
+            playing.set(outer)
         site = outcome.site
         if turn.seeded and not turn.entered and turn.journal.preface:
             turn.journal.preface = tuple(map(site.redacted, turn.journal.preface))
@@ -179,8 +183,11 @@ class Sitting:
             )
             if turn.handed:
                 await handover.remember(turn, self._history)
-            await turn.journal.commit(messages + last if turn.entered else messages, turn.agent)
+            messages += last if turn.entered else ()
+            await turn.journal.commit(messages, turn.agent)
             self.paused = False
+            for tell in turn.on_stored if messages else ():
+                await tell(messages)
 
     async def _abandon(self, turn: Turn) -> None:
         """Settle a turn that failed or was cancelled. If it did nothing, a pause stays."""

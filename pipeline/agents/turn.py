@@ -1,6 +1,7 @@
 """The working state of one turn on our own runner."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from returns.result import Failure
@@ -8,6 +9,7 @@ from returns.result import Failure
 from pipeline import codec
 from pipeline.agents.journal import Journal
 from pipeline.agents.plan import Plan
+from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
 from pipeline.runtime import Emit, Run
 from pipeline.runtime.pauses import all_paused
@@ -59,7 +61,10 @@ class Turn:
         self.replies: dict[Path, str] = {}  # The text that went into a stack that may edit it.
         self.succeeded: set[Path] = set()
         self._attempts: dict[Path, int] = {}
-        # These outlast a pause:
+        loops: dict[Path, Path | None] = Factory(dict)  # By an agent's call, the `Loop` step round it.
+    on_stored: list[Callable[[tuple[Message, ...]], Awaitable[None]]] = Factory(list)
+    # These outlast a pause:
+    handovers: dict[str, str] = Factory(dict)  # By agent, a target that takes its next model call.
         self.drafts: dict[Path, Draft] = {}
         self.outputs: dict[str, Output] = {}
         self.temp_outputs: dict[str, Any] = {}
@@ -86,6 +91,13 @@ class Turn:
             earlier += self.journal.messages((*path, index))
         return attempt, earlier
 
+    def end_loop(self, ctx: Context) -> None:
+        """End the nearest `Loop` round a call, as a tool's result with `ends_loop` does."""
+        path = ctx.site.path
+        around = (path[:end] for end in range(len(path), 0, -1))
+        if step := next((self.loops[at] for at in around if at in self.loops), None):
+            self.loops_ended.add(step)
+
     def saved(self) -> dict[str, Any]:
         """What a resume needs beside the journal and the run, as JSON data."""
         return {
@@ -93,6 +105,7 @@ class Turn:
                 [path, codec.encode(message), chunk.agent_name, chunk.message_id]
                 for path, (message, chunk) in self.drafts.items()
             ],
+            "handovers": self.handovers,
             "outputs": self.outputs,
             "temp_outputs": self.temp_outputs,
             "loops_ended": sorted(self.loops_ended),
@@ -105,9 +118,19 @@ class Turn:
             message = codec.decode(encoded)
             self.drafts[tuple(path)] = Draft(message, TextChunk(message.text, agent_name, id))
         self.outputs = {key: Output(*fields) for key, fields in saved.get("outputs", {}).items()}
+        self.handovers = dict(saved.get("handovers", ()))
         self.temp_outputs = dict(saved["temp_outputs"])
         self.loops_ended = set(map(tuple, saved["loops_ended"]))
         self.given_up = set(map(tuple, saved["given_up"]))
+
+
+playing: ContextVar[Turn | None] = ContextVar("hookstack_turn", default=None)
+
+
+def turn_of(ctx: Context) -> Turn | None:
+    """The turn of a call on our own runner, for callbacks that steer it as their framework lets."""
+    turn = playing.get()
+    return turn if turn and turn.run is ctx.site.run else None
 
 
 def first_failure(results: Iterable[object]) -> Outcome[Any] | None:

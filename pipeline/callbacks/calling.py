@@ -1,8 +1,7 @@
 """What the styles share: finding callbacks, and calling them to fail closed or to only watch."""
 
 import logging
-import warnings
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import getmembers_static, signature
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from returns.result import Failure
 
-from pipeline import Cancelled, Context, Crashed, HookWarning, Paused, StoreError, ToolCall
+from pipeline import Cancelled, Context, Crashed, Paused, StoreError, ToolCall
 from pipeline.core.layer import Handler, Layer, Outcome, describe, name_of, streaming
 from pipeline.values.verdicts import Point
 
@@ -46,10 +45,13 @@ def is_theirs(obj: object) -> bool:
     return any(map(_from_library, type(obj).__mro__))
 
 
-def methods_of(obj: object, base: type, *others: type) -> dict[str, Callback]:
+def methods_of(
+    obj: object, base: type, *others: type, waive: Collection[str]
+) -> dict[str, Callback]:
     """The methods of `base` that `obj` has its own version of, each checked against the original.
 
-    Those of the `others` are passed over, as one object may serve two styles.
+    Those of the `others` are passed over, as one object may serve two styles. Any other
+    method that looks like an event would never be called, so it is refused unless in `waive`.
     """
     if isinstance(obj, type):
         raise TypeError(f"{obj.__name__} is a class. Pass an instance: {obj.__name__}().")
@@ -71,13 +73,16 @@ def methods_of(obj: object, base: type, *others: type) -> dict[str, Callback]:
         name
         for name, member in getmembers_static(obj)
         if name.startswith("on_")
+        and name not in waive
         and callable(member)
         and not _from_library(member)
         and not any(hasattr(style, name) for style in (base, *others))
     ]
     if unknown:
-        message = f"{kind} has methods that are never called: {', '.join(unknown)}."
-        warnings.warn(f"{message} The events are {', '.join(events)}.", HookWarning, stacklevel=3)
+        raise ValueError(
+            f"{kind} has methods that would never be called: {', '.join(unknown)}. The events are "
+            f"{', '.join(events)}. If you mean it, pass waive={unknown}."
+        )
     return found
 
 

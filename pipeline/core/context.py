@@ -141,7 +141,7 @@ class Context:
     @property
     def deps(self) -> Any:
         """The caller's own object, never copied, stored or traced."""
-        return self.site.run.deps
+        return self.site.deps
 
     @property
     def host(self) -> Any:

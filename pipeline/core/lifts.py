@@ -1,7 +1,9 @@
 """Small functions, sync or async, lifted into layers; and layers made conditional."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias, overload
 
 from returns.result import Failure, Success
@@ -177,6 +179,24 @@ def fail_open(middleware: Middleware[P, R] | Hooks) -> Any:
     return wrapper("fail_open({})", middleware, _forgiving)
 
 
+_is_forgiven = ContextVar("hookstack_fail_open", default=False)
+
+
+def fails_open() -> bool:
+    """Whether the layer that asks is inside `fail_open`, for one that leaves work to another."""
+    return _is_forgiven.get()
+
+
+@contextmanager
+def _forgiven(value: bool) -> Iterator[None]:
+    before = _is_forgiven.get()
+    _is_forgiven.set(value)
+    try:
+        yield
+    finally:
+        _is_forgiven.set(before)
+
+
 def _forgiving(stack: Stack[P, R]) -> Middleware[P, R]:
     async def layer(ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:
         started = False
@@ -185,10 +205,12 @@ def _forgiving(stack: Stack[P, R]) -> Middleware[P, R]:
         async def watched(ctx: Context, payload: P) -> Outcome[R]:
             nonlocal started
             started = True
-            inner.append(await next(ctx, payload))
+            with _forgiven(False):
+                inner.append(await next(ctx, payload))
             return inner[-1]
 
-        result = await stack(ctx, payload, watched)
+        with _forgiven(True):
+            result = await stack(ctx, payload, watched)
         if not _crashed(result) or any(map(_crashed, inner)) or (started and not inner):
             return result
         logger.warning("Carrying on, as it is fail_open: %s", result.failure())

@@ -133,6 +133,11 @@ class Site:
         return self.outer.host if self.outer else None
 
     @cached_property
+    def deps(self) -> Any:
+        """The caller's own object: the run's, unless a host gives one for each call."""
+        return self.outer.deps if self.outer else self.run.deps
+
+    @cached_property
     def delegated(self) -> bool:
         """Whether this is inside a tool call."""
         return self.outer is not None and (self.outer.point == "tool" or self.outer.delegated)

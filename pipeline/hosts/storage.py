@@ -4,11 +4,12 @@ import asyncio
 import json
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from attrs import astuple
 
-from pipeline.values.effects import Add, Append, Delete, Effect, Set, scope_of, updated
+from pipeline.runtime import NoServices, Run
+from pipeline.values.effects import TURN, Add, Append, Delete, Effect, Set, scope_of, updated
 from pipeline.values.failures import StoreError
 from pipeline.values.frozen import EMPTY, freeze, thaw
 from pipeline.values.storage import SessionKey
@@ -35,16 +36,9 @@ def _current(stored: Any) -> Any:
     return stored
 
 
-class NoServices:
-    """A host's services, of which a subclass supplies those that it has."""
-
-    async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
-        return EMPTY
-
-    async def _missing(self, *_: Any, **__: Any) -> NoReturn:
-        raise StoreError("This host has no place for artifacts or memory. Use our Runner for them.")
-
-    save_artifact = load_artifact = list_artifacts = search_memory = _missing
+def lasting(run: Run) -> dict[str, Any]:
+    """What a host that keeps a session's keys itself passes as `state` to that session's next turn."""
+    return {key: value for key, value in run.local.items() if not key.startswith(("temp:", TURN))}
 
 
 class Documents(NoServices):

@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextlib import aclosing
 from typing import Any, TypeAlias, TypeVar
 
-from pipeline.core.blocking import resolved, run_blocking
-from pipeline.runtime.streams import events
-from pipeline.values.events import Done, TextChunk, ToolStarted
+from pipeline import Done, TextChunk, ToolStarted, resolved
+from pipeline.runtime import events, run_blocking
 
 T = TypeVar("T")
 

@@ -1,21 +1,276 @@
-"""What every host needs to put its own messages in our form, and ours in its own."""
+"""What every host needs to put its own calls and messages in our form, and ours in its own."""
 
 import json
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from itertools import takewhile
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from attrs import evolve
+from attrs import Factory, define, evolve, frozen
+from returns.result import Failure, Success
 
-from pipeline import Message, ModelRequest, Part, Text, Thought, ToolCall, ToolResult, thaw
-from pipeline.agents import journal
+from pipeline import (
+    Blocked,
+    Context,
+    HookError,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Outcome,
+    Part,
+    Paused,
+    Text,
+    TextChunk,
+    Thought,
+    Tool,
+    ToolCall,
+    ToolError,
+    ToolResult,
+    thaw,
+)
+from pipeline.formats import failure_of
+from pipeline.hosts import watcher_of
+from pipeline.runtime import Answered, Refused, Run, Settled, Suspended, unanswered
 from pipeline.values.frozen import EMPTY, as_text
+from pipeline.values.pauses import Path
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-INTERRUPTED = ToolResult(journal.INTERRUPTED, is_error=True)
+INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
 _ANSWER = "answer_of"
+
+# Calls
+
+# Makes the host's real call, and gives our form of what came of it beside the host's own.
+Real: TypeAlias = Callable[[Context, Any], Awaitable[tuple[Outcome[Any], T]]]
+Signals: TypeAlias = tuple[type[Exception], ...]
+
+
+class Answer(NamedTuple, Generic[R, T]):
+    """What left the stack, and the host's own value that it came from, if the host was called.
+
+    If it is `untouched`, hand `native` on as it is.
+    """
+
+    value: R
+    native: T | None = None
+    untouched: bool = False
+
+
+class ModelInfo(NamedTuple):
+    """What layers read of a host's model, on `ctx.model`.
+
+    `provider` is OpenTelemetry's name for it, and `base_url` is "" for its default. `fingerprint`
+    is JSON: all that an answer depends on and the request does not show. It holds no key.
+    """
+
+    provider: str = ""
+    base_url: str = ""
+    fingerprint: Any = None
+
+
+_UNKNOWN = ModelInfo()
+
+
+@define(eq=False)
+class HostTurn:
+    """A `Run` in a host's loop, which cannot be told to end and expects faults to be raised.
+
+    So a refusal or a final result is given as the answer to the next model call. A failure that
+    the host cannot show is raised: the host's own exception, if no layer dealt with that.
+    `notes` is JSON, for a host that has to carry the turn from one `Run` to another.
+
+    Each call takes `within`, from `run.context(agent=, host=, send=)`, and `at`, as `Run`'s do.
+    `signals` are the exceptions by which the host steers itself. Layers see one as a pause, and
+    cannot swallow it.
+    """
+
+    run: Run
+    notes: dict[str, Any] = Factory(dict)
+
+    @property
+    def refusal(self) -> str | None:
+        """What the user is told, once the turn is blocked."""
+        return self.notes.get("refusal")
+
+    @property
+    def forgettable(self) -> bool:
+        """Whether the turn was blocked before any tool ran, so that no model may see it again."""
+        return self.refusal is not None and not self.notes.get("tool_ran")
+
+    async def model(
+        self,
+        request: ModelRequest,
+        real: Real[T],
+        within: Context,
+        *,
+        about: ModelInfo = _UNKNOWN,
+        at: Path | None = None,
+        signals: Signals = (),
+    ) -> Answer[Outcome[ModelResponse], T]:
+        """A response, a block, or a failure that the host's model answered with."""
+        if self.refusal is not None:
+            return Answer(Failure(Blocked(self.refusal)))
+        if (final := self.notes.pop(f"final:{within.agent_name}", None)) is not None:
+            await within.send(TextChunk(final))
+            return Answer(Success(ModelResponse(final)))
+        answer = await self.ask(
+            request, real, within, about=about, at=at, signals=signals
+        )
+        if isinstance(block := answer.value.swap().value_or(None), Blocked):
+            self.notes["refusal"] = block.message
+            # A host may resume a turn, whose tools then ran in an earlier run.
+            turn = takewhile(lambda message: message.role != "user", reversed(request.messages))
+            if any(not result.is_error for message in turn for result in message.tool_results):
+                self.notes["tool_ran"] = True
+        return answer
+
+    async def ask(
+        self,
+        request: ModelRequest,
+        real: Real[T],
+        within: Context,
+        *,
+        about: ModelInfo = _UNKNOWN,
+        at: Path | None = None,
+        signals: Signals = (),
+    ) -> Answer[Outcome[ModelResponse], T]:
+        """As `model`, for a call on the side, such as a summary. A block does not end the turn."""
+        self.run.watcher = watcher_of(self.run)
+        handler = _Handler(request.model, real, signals, about)
+        outcome = await self.run.model(request, handler, at=at, within=within)
+        answer = handler.answer(self.run, outcome)
+        if isinstance(outcome, Suspended):
+            self.run.withdraw(outcome.site.path)
+            raise cannot_wait(outcome.result.failure(), "A host cannot pause at a model call.")
+        if isinstance(outcome, Answered | Refused) or answer.untouched:
+            return answer
+        raise outcome.error
+
+    async def tool(
+        self,
+        call: ToolCall,
+        real: Real[T],
+        within: Context,
+        *,
+        tools: Iterable[Tool] | None = None,
+        history: tuple[Message, ...] = (),
+        at: Path | None = None,
+        signals: Signals = (),
+    ) -> Answer[ToolResult, T]:
+        """What the model is told. A pause raises `Paused`: keep `run.saved()` and `notes`."""
+
+        def started(ctx: Context, call: ToolCall) -> Awaitable[tuple[Outcome[Any], T]]:
+            self.notes["tool_ran"] = True
+            return real(ctx, call)
+
+        self.run.watcher = watcher_of(self.run)
+        handler = _Handler(call.name, started, signals)
+        outcome = await self.run.tool(
+            call, handler, tools=tools, history=history, at=at, within=within
+        )
+        _, native, untouched = handler.answer(self.run, outcome)
+        match outcome:
+            case Answered(ToolResult() as result) | Refused(ToolResult() as result):
+                if result.final:
+                    self.notes[f"final:{within.agent_name}"] = result.text
+                if isinstance(outcome.result, Failure):
+                    return Answer(result)
+                noted = result.value is not outcome.result.unwrap().value  # Of a reviewer's edit.
+                return Answer(result, native, untouched and not noted)
+            case Refused(reply):
+                self.notes["refusal"] = reply.text
+                return Answer(unanswered(call, outcome.result.failure()))
+        raise outcome.result.failure()
+
+
+def cannot_wait(pause: HookError, why: str) -> HookError:
+    """What to raise for a pause that the host has no way to resume."""
+    return pause.replace(message=f"{pause.message} The call was not made. {why}".strip())
+
+
+class _Handler(Generic[T]):
+    """The innermost handler of one call. It remembers what the host gave, or raised."""
+
+    def __init__(
+        self, name: str, real: Real[T], signals: Signals, about: ModelInfo = _UNKNOWN
+    ) -> None:
+        self.provider, self.base_url, self.fingerprint = about
+        self.name, self._real, self._signals = name, real, signals
+        self._attempts: list[tuple[Outcome[Any], T]] = []
+        self._errors: list[HookError] = []
+        self._signal: Exception | None = None
+
+    async def __call__(self, ctx: Context, payload: ModelRequest | ToolCall) -> Outcome[Any]:
+        try:
+            if self._signal is None:
+                result, native = await self._real(ctx, payload)
+                self._attempts.append((result, native))
+                if isinstance(payload, ModelRequest) and payload.model != self.name:
+                    return result.map(lambda said: evolve(said, model=said.model or payload.model))
+                return result
+        except self._signals as signal:
+            self._signal = signal
+        except HookError as failure:
+            return Failure(failure)
+        except Exception as error:
+            if isinstance(payload, ToolCall):
+                return self._failed(ToolError(f"The tool {payload.name} failed."), error)
+            return self._failed(failure_of(error), error)
+        return Failure(Paused("The host interrupted this call."))
+
+    def _failed(self, failure: HookError, error: Exception) -> Outcome[Any]:
+        if not isinstance(failure, Blocked):
+            self._errors.append(failure := failure.replace(cause=error))
+        return Failure(failure)
+
+    def answer(self, run: Run, outcome: Settled[Any]) -> Answer[Outcome[Any], T]:
+        """What left the stack, with the attempt that it came from."""
+        result = outcome.result
+        failure = result.swap().value_or(None)
+        cause = failure and failure.cause
+        if signal := self._signal or (cause if isinstance(cause, self._signals) else None):
+            run.decide(outcome.site.path, *outcome.site.decisions)  # They hold when it comes again.
+            raise signal
+        if cause and failure in self._errors:
+            raise cause  # No layer dealt with it, so it goes on as it would have.
+        for given, native in reversed(self._attempts):
+            if given == result:
+                return Answer(result, native, True)
+        return Answer(result, self._attempts[-1][1] if self._attempts else None)
+
+
+@frozen(eq=False)
+class Declared:
+    """The handler of a `Tool` that only the host can run. `native` is the host's own tool."""
+
+    native: Any = None
+
+    def __call__(self, ctx: Context, call: ToolCall) -> ToolError:
+        return ToolError(f"{call.name} is only declared here. The host runs it.")
+
+
+def arguments(ctx: Context, call: ToolCall, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain copy of a call's final arguments, less the defaults that the model had not `given`.
+
+    The host's tool then takes its real default, of which a schema has only the JSON form.
+    """
+    properties = ctx.tool.schema.get("properties", EMPTY) if ctx.tool else EMPTY
+    required = ctx.tool.schema.get("required", ()) if ctx.tool else ()
+
+    def is_default(name: str, value: Any) -> bool:
+        schema = properties.get(name)
+        default = schema.get("default", ...) if isinstance(schema, dict) else ...
+        return name not in required and type(default) is type(value) and default == value
+
+    return {
+        name: thaw(value)
+        for name, value in call.args.items()
+        if given.get(name, ...) == value or not is_default(name, value)
+    }
+
 
 # The way back to a host's own objects, so that what no layer edited is exactly as it was.
 
@@ -63,7 +318,7 @@ def restored(edited: Any, seen: Any, original: Any) -> Any:
     return thaw(edited)
 
 
-class Beside(Generic[T]):
+class ByIdentity(Generic[T]):
     """A value for each of a host's objects, which cannot be hashed, for as long as that lives."""
 
     def __init__(self) -> None:
@@ -72,12 +327,21 @@ class Beside(Generic[T]):
     def __getitem__(self, owner: object) -> T:
         return self._values[id(owner)]
 
+    def values(self) -> list[T]:
+        """Those of the objects that are still alive, the oldest first."""
+        return list(self._values.values())
+
     def keep(self, owner: object, make: Callable[[], T]) -> T:
         """The owner's value, which is made if it has none."""
         if id(owner) not in self._values:
             self._values.setdefault(id(owner), make())
             weakref.finalize(owner, self._values.pop, id(owner), None)
         return self[owner]
+
+
+def latest_question(messages: Sequence[Message]) -> Message | None:
+    """The user's message that a turn is about, for `ctx.message`."""
+    return next((message for message in reversed(messages) if message.role == "user"), None)
 
 
 # A valid history, for a host that stores whatever happens and mends nothing.
@@ -88,7 +352,7 @@ def without_refusals(
 ) -> list[Message]:
     """The messages without refusals, or the turns that were blocked before any tool ran.
 
-    `forgettable` gives what the host kept of `HostCall.forgettable`, or `None` for no refusal.
+    `forgettable` gives what the host kept of `HostTurn.forgettable`, or `None` for no refusal.
     """
     kept: list[Message] = []
     for message in messages:
@@ -108,9 +372,7 @@ def answered(messages: Iterable[Message]) -> Iterator[Message]:
     for message in messages:
         known = {result.call_id for result in message.tool_results}
         missing = [
-            evolve(INTERRUPTED, name=call.name, call_id=call.id)
-            for call in calls
-            if call.id and call.id not in known
+            unanswered(call, INTERRUPTED) for call in calls if call.id and call.id not in known
         ]
         if missing and known:
             message = Message.tool(*message.tool_results, *missing)

@@ -7,6 +7,7 @@ call, and which says what became of it. See docs/runtime.md.
 from pipeline.core.blocking import as_async, is_async, on_greenlet, run_blocking, wait
 from pipeline.core.channel import Send
 from pipeline.core.layer import name_of
+from pipeline.core.order import Problem, refuse
 from pipeline.core.threads import on_thread
 from pipeline.runtime.composition import Stacks, Step, Watcher
 from pipeline.runtime.models import Route
@@ -30,6 +31,7 @@ __all__ = [
     "Emit",
     "Failed",
     "NoServices",
+    "Problem",
     "Refused",
     "Route",
     "Run",
@@ -47,6 +49,7 @@ __all__ = [
     "name_of",
     "on_greenlet",
     "on_thread",
+    "refuse",
     "run_blocking",
     "run_tool",
     "unanswered",

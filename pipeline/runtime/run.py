@@ -159,7 +159,7 @@ class Run:
         elif not user_id and "session" in scopes:
             services, stored = Ownerless(services), stored and ownerless(stored)
         elif not user_id:
-            scopes = [scope for scope in scopes if scope != "user"]
+            services, scopes = Ownerless(services), [scope for scope in scopes if scope != "user"]
         self.services = services
         self._state = RunState(self.key, services, scopes, stored, state)
         self.state = self._state.snapshot()
@@ -285,13 +285,16 @@ class Run:
         *,
         agent: str | Stacks | None = None,
         host: Any = None,
+        deps: Any = None,
         send: Send | None = None,
         message: Message | None = None,
         delegated: bool = False,
     ) -> Context:
-        """A context to pass as `within`, for calls that have their own `ctx.host` or stream."""
+        """A context to pass as `within`, for calls that have their own host, deps or stream."""
         site = Site(self, self._stacks_of(agent), "run", (), "turn", None, None, ())
         site.host, site.message, site.delegated = host, message, delegated
+        if deps is not None:
+            site.deps = deps
         return Context(site, self.state, Channel(send) if send else self._channel)
 
     def _stacks_of(self, agent: Any) -> Stacks:
@@ -394,6 +397,11 @@ class Run:
         return evolve(reply, usage=self.usage, refusals=refusals)
 
     @property
+    def model_calls(self) -> int:
+        """How many the turn has begun."""
+        return self._model_calls
+
+    @property
     def refusals(self) -> tuple[Verdict, ...]:
         """A verdict for each block, denial and limit of the turn so far."""
         if not self._refusals:
@@ -415,6 +423,10 @@ class Run:
     def withdraw(self, path: Path) -> None:
         """Forget a pause that nobody will be asked about."""
         del self._paused[path]
+
+    def resume(self, decisions: Decisions) -> None:
+        """Take more `decisions`, for a host that learns of each only as it makes the call again."""
+        self._provided = {**self._provided, **pauses.decide(self._paused, decisions)}
 
     def decide(self, at: Path, *decisions: Decided) -> None:
         """Say what was decided about a call, for a host that keeps its pauses itself."""

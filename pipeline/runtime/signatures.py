@@ -71,14 +71,14 @@ def _hints(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> dict[
     return get_type_hints(holder, getattr(fn, "__globals__", namespace), include_extras=True)
 
 
-def read_signature(fn: Callable[..., Any]) -> Signature:
+def read_signature(fn: Callable[..., Any], context: str = "ctx") -> Signature:
     """What a model needs to call `fn`, and what checks the call."""
     declared = inspect.signature(fn).parameters
     bound = fn.keywords if isinstance(fn, partial) else {}
     original = inspect.unwrap(fn.func if isinstance(fn, partial) else fn)
     doc = docstring_parser.parse(text := inspect.getdoc(original) or "")
     notes = {param.arg_name: param.description for param in doc.params}
-    parameters = [p for p in declared.values() if p.name != "ctx" and p.name not in bound]
+    parameters = [p for p in declared.values() if p.name != context and p.name not in bound]
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     parameters = [p for p in parameters if p.kind is not p.VAR_KEYWORD]
     if any(p.kind in (p.VAR_POSITIONAL, p.POSITIONAL_ONLY) for p in parameters):
@@ -111,7 +111,7 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
         ) from error
     del schema["title"]
     validate = model.__pydantic_validator__.validate_python
-    reserved = {"ctx", *bound}
+    reserved = {context, *bound}
 
     def once_mended(given: Mapping[str, Any]) -> Any:
         try:
@@ -129,7 +129,7 @@ def read_signature(fn: Callable[..., Any]) -> Signature:
             typed |= {key: it for key, it in parsed.model_extra.items() if key not in reserved}
         return _shown(typed, given), typed
 
-    return Signature(_description(text, doc), schema, prepare, "ctx" in declared)
+    return Signature(_description(text, doc), schema, prepare, context in declared)
 
 
 def _guidance(hint: Any, default: object, note: str | None) -> str:

@@ -56,18 +56,24 @@ def tool(
     name: str | None = None,
     description: str | None = None,
     metadata: Mapping[str, Any] = EMPTY,
+    context: bool = True,
 ) -> Tool:
     """A `Tool` from a typed function and its docstring. `Agent(tools=...)` does this for you.
 
-    A parameter named `ctx` gets the context. A sync function runs on a thread.
+    A parameter named `ctx` gets the context, unless `context` is false. A sync function runs on a
+    thread.
     """
     from pipeline.runtime.signatures import read_signature
 
+    if hasattr(fn, "run_async"):
+        made: Tool = import_module("pipeline.callbacks.adk_tools").from_adk(fn)
+        named = evolve(made, name=name or made.name, description=description or made.description)
+        return evolve(named, metadata={**made.metadata, **metadata})
     if not callable(fn):
         raise TypeError(f"A tool is a function, a Tool or an agent, not a {type(fn).__name__}.")
-    if "tool_context" in signature(fn).parameters:
+    if context and "tool_context" in signature(fn).parameters:
         fn = import_module("pipeline.callbacks.adk_tools").adapt(fn)
-    read = read_signature(fn)
+    read = read_signature(fn, "ctx" if context else "")
     handler = _Function(fn, read.prepare, read.takes_ctx, is_async(fn))
     text = read.description if description is None else description
     return Tool(name or name_of(fn), text, read.schema, handler, metadata=metadata)
@@ -123,12 +129,17 @@ def _outcome(value: Any, call: ToolCall) -> Outcome[ToolResult]:
         raise value
     if isinstance(value, ToolResult):
         return Success(value)
+    return Success(as_result(value, call.name, call.id))
+
+
+def as_result(value: Any, name: str = "", call_id: str = "") -> ToolResult:
+    """What a tool returned, with any images and files in it moved to `media`."""
     media: list[Media] = []
     try:
-        result = ToolResult(_without_media(value, media), name=call.name, call_id=call.id)
+        result = ToolResult(_without_media(value, media), name=name, call_id=call_id)
     except (TypeError, LimitExceeded) as error:
         raise ToolError(f"The tool ran, but its result cannot be used. {error}") from None
-    return Success(evolve(result, media=media) if media else result)
+    return evolve(result, media=media) if media else result
 
 
 def _without_media(value: Any, media: list[Media], depth: int = 4) -> Any:

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from attrs import evolve
+from returns.result import Success
 
 from pipeline.core.context import Context
 from pipeline.core.layer import Handler, Outcome
@@ -14,6 +15,7 @@ from pipeline.core.site import Site
 from pipeline.runtime import Run, Step
 from pipeline.tracing.records import Record
 from pipeline.tracing.summary import summarize
+from pipeline.tracing.trace import Trace
 from pipeline.values.effects import PRIVATE, Effect
 from pipeline.values.payloads import Reply
 
@@ -65,6 +67,13 @@ class Recorder:
     def wrote(self, effects: Sequence[Effect]) -> None:
         """Note the effects on the record of whoever applied them."""
         self._parent().effects += effects
+
+    def trace(self, runs: Sequence[Run]) -> Trace:
+        """All the calls so far under one root, for a host, which has no `run` stack to be that."""
+        root = evolve(self._top, name="host", end=perf_counter(), result=Success(Reply()))
+        state = [item for run in runs for item in run.state.items()]
+        private = [value for key, value in state if key.startswith(PRIVATE)]
+        return summarize(root, {secret for run in runs for secret in run.secrets}, private)
 
     def attached(self, result: Outcome[Reply], run: Run) -> Outcome[Reply]:
         """The result, with a `trace` on its reply or its failure."""

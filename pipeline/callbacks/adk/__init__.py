@@ -11,16 +11,8 @@ from typing import Any, TypeAlias
 from attrs import evolve, frozen
 from returns.result import Failure, Success
 
-from pipeline.agents.turn import turn_of
 from pipeline.callbacks.adk.binding import Bound, bind_all
-from pipeline.callbacks.adk.context import (
-    Actions,
-    AdkContext,
-    adk_values,
-    frame_around,
-    invoke,
-    with_actions,
-)
+from pipeline.callbacks.adk.context import AdkContext, adk_values
 from pipeline.callbacks.calling import (
     CANCELLED,
     Callback,
@@ -34,6 +26,7 @@ from pipeline.callbacks.calling import (
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Handler, Layer, Outcome
+from pipeline.runtime.tools import TRANSFER
 from pipeline.values.failures import Crashed, ModelError, ToolError
 from pipeline.values.frozen import EMPTY, freeze, thaw
 from pipeline.values.messages import ToolCall, ToolResult
@@ -132,7 +125,7 @@ class _Callbacks:
         result: Outcome[Reply] = CANCELLED
         try:
             await self.tell("on_agent_start", ctx)
-            return (result := await next(_fresh(ctx), call))
+            return (result := await next(ctx.latest(), call))
         finally:
             await self.tell("on_agent_finish", ctx, result=shown(result, lambda it: it.text))
 
@@ -143,7 +136,7 @@ class _Callbacks:
         result: Outcome[ToolResult] = CANCELLED
         try:
             await self.tell("on_tool_start", ctx, **values)
-            return (result := await next(_fresh(ctx), call))
+            return (result := await next(ctx.latest(), call))
         finally:
             response = shown(result, lambda it: it.value)
             await self.tell("on_tool_end", ctx, **values, tool_response=response)
@@ -157,12 +150,18 @@ class _Callbacks:
 
         context, reply = AdkContext(ctx), Reply(agent_name=ctx.agent_name, usage=ctx.usage)
         if (content := await self.ask("before_agent_callback", context, Content)) is None:
-            if isinstance(result := await next(_fresh(ctx), call), Failure):
+            context.steer()
+            context.actions.transfer_to_agent = None
+            if isinstance(result := await next(ctx.latest(), call), Failure):
                 return result
             reply = result.unwrap()
-            context.state._preview = _output(call.agent, reply)
+            context.state.preview = _output(call.agent, reply)
             content = await self.ask("after_agent_callback", context, Content)
-        _escalate(ctx, context.actions)
+        if context.transfer():
+            raise Crashed(
+                "An agent that has replied cannot hand over. Transfer in a model callback."
+            )
+        context.steer()
         if content is None:
             return Success(reply)
         message = from_content(content.model_copy(update={"role": "model"}))
@@ -173,13 +172,16 @@ class _Callbacks:
     ) -> Outcome[ModelResponse]:
         context = AdkContext(ctx)
         result = await self._respond(context, request, next)
-        _escalate(ctx, context.actions)
+        if target := context.transfer():
+            context.actions.transfer_to_agent = None
+            result = result.map(partial(_handing_over, target))
+        context.steer()
         return result
 
     async def _respond(
         self, context: AdkContext, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:
-        adk, ctx, model = adk_values(), context._ctx, request.model
+        adk, ctx, model = adk_values(), context.ctx, request.model
         tools = [_described(it.name, it) for it in request.tools]
         result: Outcome[ModelResponse]
 
@@ -192,7 +194,7 @@ class _Callbacks:
             if answer := await ask("before_model_callback", llm_request=copy):
                 return adk.outcome_of(answer)  # type: ignore[no-any-return]
             request = adk.from_llm_request(copy, request, handed)
-        result = await next(_fresh(ctx), request)
+        result = await next(ctx.latest(), request)
         if self.lists["on_model_error_callback"] and (error := _model_error(result, model)):
             copy = adk.to_llm_request(request, tools)
             answer = await ask("on_model_error_callback", llm_request=copy, error=error)
@@ -209,7 +211,7 @@ class _Callbacks:
     ) -> Outcome[ToolResult]:
         context, values = AdkContext(ctx), _about(ctx, call)
         if (answer := await self.ask("before_tool_callback", context, **values)) is None:
-            outcome = await next(_fresh(ctx), with_arguments(ctx, call, values["args"]))
+            outcome = await next(ctx.latest(), with_arguments(ctx, call, values["args"]))
             if isinstance(outcome, Failure):
                 if isinstance(failure := outcome.failure(), ToolError):
                     error = failure.cause or failure
@@ -219,28 +221,31 @@ class _Callbacks:
                 if answer is None:
                     return outcome
         result = outcome.unwrap() if answer is None else ToolResult(answer)
-        actions = context.actions
-        actions.skip_summarization = actions.skip_summarization or result.final or None
-        actions.escalate = actions.escalate or result.ends_loop or None
+        if not context.own:
+            actions = context.actions
+            actions.skip_summarization = actions.skip_summarization or result.final or None
+            actions.escalate = actions.escalate or result.ends_loop or None
         if self.lists["after_tool_callback"]:
             copy = thaw(result.value)
             answer = await self.ask("after_tool_callback", context, **values, tool_response=copy)
             result = evolve(result, value=copy if answer is None else answer)
-        return Success(with_actions(result, actions))
+        return Success(context.with_actions(result))
 
 
 async def _call(callback: Bound, context: AdkContext, values: Mapping[str, Any]) -> Any:
-    values = {**values, "callback_context": context, "tool_context": context}
-    return await invoke(context, partial(callback.call, values))
+    values = {**values, "callback_context": context.shown, "tool_context": context.shown}
+    return await context.invoke(partial(callback.call, values))
 
 
-def _fresh(ctx: Context) -> Context:
-    """The context with what the callbacks wrote."""
-    return ctx._with(ctx._run.state, ctx._channel)
+def _handing_over(target: str, response: ModelResponse) -> ModelResponse:
+    call, message = ToolCall(TRANSFER + target), response.message
+    return evolve(response, message=evolve(message, parts=[*message.parts, call]))
 
 
-def _described(name: str, tool: Tool | None) -> SimpleNamespace:
-    """Stands for ADK's `BaseTool`."""
+def _described(name: str, tool: Tool | None) -> Any:
+    """ADK's own `BaseTool`, or what stands for one."""
+    if tool and hasattr(native := getattr(tool.handler, "native", None), "run_async"):
+        return native
     description, metadata = (tool.description, tool.metadata) if tool else ("", EMPTY)
     return SimpleNamespace(name=name, description=description, custom_metadata=metadata)
 
@@ -277,9 +282,3 @@ def _output(agent: Any, reply: Reply) -> Mapping[str, Any]:
         with suppress(ValueError):
             return {key: freeze(json.loads(reply.text))}
     return {key: reply.text}
-
-
-def _escalate(ctx: Context, actions: Actions) -> None:
-    """End the nearest `Loop`, as a tool's result with `ends_loop` does."""
-    if actions.escalate and (frame := frame_around(ctx)) and frame.loop_exit:
-        turn_of(ctx).journal.note(frame.loop_exit, ToolResult(None))

@@ -10,7 +10,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pipeline.core.context import Context
-from pipeline.core.run import Run
 from pipeline.values.effects import PRIVATE, Append, Delete, Effect, Set
 from pipeline.values.frozen import EMPTY, freeze, thaw
 
@@ -28,12 +27,12 @@ class Desk:
         self.sync_tool = asyncio.Lock()
 
 
-_desks: WeakKeyDictionary[Run, Desk] = WeakKeyDictionary()
+_desks: WeakKeyDictionary[object, Desk] = WeakKeyDictionary()
 
 
 def desk_of(ctx: Context) -> Desk:
     """The desk of this context's run."""
-    return _desks.get(ctx._run) or _desks.setdefault(ctx._run, Desk())
+    return _desks.get(ctx.site.run) or _desks.setdefault(ctx.site.run, Desk())
 
 
 def _frozen(value: Any) -> Any:
@@ -61,11 +60,11 @@ class State(MutableMapping[str, Any]):
         self._ctx, self._desk = ctx, desk_of(ctx)
         self._read: set[str] = set()
         self._written: dict[str, None] = {}
-        self._preview: Mapping[str, Any] = EMPTY  # Values that the runner is about to write.
+        self.preview: Mapping[str, Any] = EMPTY  # Values that the runner is about to write.
 
     def _copy(self, key: str) -> Any:
         copies, behind = self._desk.copies, self._desk.behind
-        stored = self._preview.get(key, self._ctx._run.state.get(key, _ABSENT))
+        stored = self.preview.get(key, self._ctx.latest().state.get(key, _ABSENT))
         outdated = key in copies and stored != behind[key] and _frozen(copies[key]) == behind[key]
         if outdated or key not in copies:
             behind[key], copies[key] = stored, _refilled(copies.get(key), thaw(stored))
@@ -90,7 +89,7 @@ class State(MutableMapping[str, Any]):
         self[key] = _ABSENT
 
     def __iter__(self) -> Iterator[str]:
-        for key in {**self._ctx._run.state, **self._preview, **self._desk.copies}:
+        for key in {**self._ctx.latest().state, **self.preview, **self._desk.copies}:
             if not key.startswith(PRIVATE) and self._copy(key) is not _ABSENT:
                 yield key
 
@@ -104,7 +103,7 @@ class State(MutableMapping[str, Any]):
         """All the keys but the private ones."""
         return dict(self)
 
-    async def _save(self) -> None:
+    async def save(self) -> None:
         """Apply what was changed through this view, in one atomic write."""
         desk, keys = self._desk, [*self._written, *sorted(self._read - self._written.keys())]
         if not keys:

@@ -9,6 +9,7 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from returns.result import Success
 
+from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
 from pipeline.formats.adk import from_llm_response, to_llm_response
 from pipeline.formats.gemini import KEY, from_content, from_request, to_config, to_content
@@ -103,6 +104,19 @@ def outcome_of(given: LlmResponse, like: ModelResponse | None = None) -> Outcome
     # From a model an empty answer is a fault, but a callback means it.
     content = types.Content(role="model", parts=(given.content and given.content.parts) or [])
     return Success(evolve(base, message=from_content(content, base.message)))
+
+
+def to_events(ctx: Context) -> list[Any]:
+    """The conversation that led to a call, as a session's events."""
+    from google.adk.events import Event
+
+    return [
+        Event(
+            author="user" if message.role == "user" else ctx.agent_name,
+            content=to_content(_as_in_adk(message)),
+        )
+        for message in ctx.history
+    ]
 
 
 def to_memories(found: Iterable[Memory]) -> Any:

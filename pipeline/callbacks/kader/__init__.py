@@ -1,6 +1,6 @@
 """Kader's callbacks as layers. One layer holds the whole list, as it runs in order both ways."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
@@ -197,16 +197,17 @@ class _Entry(NamedTuple):
         return self.event in _EVENTS["agent"] or getattr(self.method, "__func__", 0) in _ONLY_WATCH
 
 
-def kader_callbacks(callbacks: Iterable[object]) -> Hooks:
+def kader_callbacks(callbacks: Iterable[object], *, waive: Collection[str] = ()) -> Hooks:
     """Hooks that call these objects, which have some methods of `BaseCallback`, in list order.
 
     One that raises or returns the wrong thing ends the run. `on_llm_end` buffers a stream.
+    `waive` names methods that start with `on_` and are not meant as events.
     """
     if not isinstance(callbacks, Iterable):
         raise TypeError("kader_callbacks takes a list of callbacks. Put it in [brackets].")
     entries = []
     for owner in callbacks:
-        for name, method in methods_of(owner, BaseCallback).items():
+        for name, method in methods_of(owner, BaseCallback, waive=waive).items():
             entries.append(_Entry(owner, CallbackEvent(name.removeprefix("on_")), method))
     stacks = {}
     for point, events in _EVENTS.items():

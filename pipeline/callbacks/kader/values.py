@@ -13,7 +13,7 @@ from attrs import evolve
 from returns.result import Failure, Success
 
 from pipeline.core.layer import Outcome
-from pipeline.values.failures import Denied, amended
+from pipeline.values.failures import Denied
 from pipeline.values.frozen import as_text, thaw
 from pipeline.values.messages import Message, Thought, ToolCall, ToolResult
 from pipeline.values.payloads import ModelRequest, ModelResponse, Tool
@@ -329,7 +329,7 @@ def outcome_from(outcome: Outcome[ToolResult], item: Any) -> Outcome[ToolResult]
     if isinstance(outcome, Failure):
         if status == "success" and not isinstance(outcome.failure(), Denied):
             return Success(ToolResult(item.content))
-        return Failure(amended(outcome.failure(), message=as_text(item.content)))
+        return Failure(outcome.failure().replace(message=as_text(item.content)))
     result = outcome.unwrap()
     value = item.content if item.content != result.text else _read(item, "data")
     is_error = result.is_error if status is None else status != "success"

@@ -8,7 +8,7 @@ from pipeline.values.storage import SessionKey
 
 
 class RunHooks:
-    """Watches every agent of a run. Methods may be sync or async.
+    """Watches every agent of a run. Methods may be sync or async, and one that raises ends the run.
 
     `context` is the `ctx` of a layer, with `deps` also named `context`. Each start has one end,
     which is given the `HookError` in place of a value if the step failed, paused or was cancelled.
@@ -48,7 +48,7 @@ class RunHooks:
     async def on_session_save(
         self, context: Any, session: SessionKey, events: Sequence[Message]
     ) -> None:
-        """The turn is over, and these messages are about to be added to the session."""
+        """The turn is over, and these messages were added to the session."""
 
 
 class AgentHooks:

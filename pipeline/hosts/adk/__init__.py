@@ -1,26 +1,35 @@
 """Our stacks inside Google's Agent Development Kit."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
 from copy import copy
 from functools import cache, partial
 from operator import is_
 from typing import Any, TypeVar
 
+from attrs import Factory, define
 from pydantic import PrivateAttr
 
-from pipeline.core.hooks import NO_HOOKS, Hooks
-from pipeline.hosts.shared import check, needing
-from pipeline.values.failures import HookWarning
+from pipeline import Hooks, Tool
+from pipeline.runtime import AgentSpec, Problem, Runtime, name_of, refuse
+from pipeline.stores import Store, open_store
+from pipeline.values.extras import require
 
-with needing("adk"):
-    from google.adk import agents
-    from google.adk.agents import BaseAgent, LlmAgent
-    from google.adk.tools.agent_tool import AgentTool
-    from google.adk.workflow import BaseNode
+require("google.adk", "adk")
 
-from pipeline.hosts.adk.model import HookedLlm, remember
+from google.adk import agents
+from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+from google.adk.code_executors import BuiltInCodeExecutor
+from google.adk.events import Event
+from google.adk.tools import AgentTool, BaseTool, FunctionTool
+from google.adk.workflow import BaseNode
+
+from pipeline.hosts.adk.model import HookedLlm, HookedSummarizer, remember, with_hooked_models
 from pipeline.hosts.adk.tools import run_tool
+from pipeline.hosts.adk.turn import Hooked, turn_of
+from pipeline.hosts.translation import Declared
 
 __all__ = ["wrap"]
 
@@ -28,39 +37,78 @@ A = TypeVar("A", bound=BaseAgent)
 _KNOWN = {BaseAgent, LlmAgent, agents.SequentialAgent, agents.ParallelAgent, agents.LoopAgent}
 
 
-def wrap(agent: A, hooks: Hooks) -> A:
+def wrap(agent: A, hooks: Hooks, *, store: Store | str | None = None) -> A:
     """A copy of `agent`, for ADK's own runner, whose model and tool calls run through `hooks`.
 
     So do those of its sub-agents, and of the agents that it uses as tools. An agent that was
     wrapped before keeps its layers, inside these. `ctx.state` is ADK's session state.
+
+    A `store`, or its URL, keeps `user:` and `app:` counts exact across processes.
     """
-    check(hooks, "ADK", "it stores each of an agent's events before a layer could see the reply")
     if not isinstance(agent, BaseAgent):
         raise TypeError(
             f"Expected an ADK agent, not a {type(agent).__name__}. For an App or a Workflow, wrap "
             "the agents that go into it."
         )
-    return _covered(agent, hooks, {})  # type: ignore[no-any-return]
+    return _wrapped(agent, hooks, None if store is None else open_store(store), _spec)
 
 
-def _covered(value: Any, hooks: Hooks, copies: dict[int, Any]) -> Any:
-    """`value`, with a hooked copy in place of each agent in it."""
+def _wrapped(value: A, hooks: Hooks, store: Store | None, spec: Callable[[Any], AgentSpec]) -> A:
+    found = _Copies()
+    made: A = _covered(value, found)
+    named: dict[str, Any] = {}
+    for agent in found.asking:
+        named[f"{agent.name}.{len(named)}" if agent.name in named else agent.name] = agent
+    specs = {name: spec(agent) for name, agent in named.items()}
+    runtime = Runtime(hooks, agents=specs, host="ADK", points=("model", "tool"))
+    for name, agent in named.items():
+        stacks = runtime.stacks[name]
+        _check_reach(agent, stacks.hooks)
+        agent._hooked = Hooked(runtime, stacks, store or (agent._hooked and agent._hooked.store))
+    return made
+
+
+def _spec(agent: Any) -> AgentSpec:
+    """A toolset, a callback or a tool of another kind may add tools at run time."""
+    plain = [tool for tool in agent.tools if _is_plain(tool)]
+    tools = [Tool(name_of(tool), "", {}, Declared()) for tool in plain]
+    more = len(plain) < len(agent.tools) or agent.before_model_callback or agent.code_executor
+    inner = agent._hooked and agent._hooked.hooks
+    return AgentSpec(inner, tools, more_tools=bool(more))
+
+
+def _is_plain(tool: Any) -> bool:
+    if isinstance(tool, FunctionTool | AgentTool):
+        return type(tool).process_llm_request is BaseTool.process_llm_request
+    return callable(tool) and not isinstance(tool, BaseTool | BaseNode)
+
+
+@define
+class _Copies:
+    """The copy of each agent so far, by the id of either, and the copies that ask a model."""
+
+    by_id: dict[int, Any] = Factory(dict)
+    asking: list[Any] = Factory(list)
+
+
+def _covered(value: Any, copies: _Copies) -> Any:
+    """`value`, with a copy in place of each agent in it."""
     if isinstance(value, BaseAgent):
-        pairs = [] if id(value) in copies else list(_paired(value, value.clone()))
+        pairs = [] if id(value) in copies.by_id else list(_paired(value, value.clone()))
         for original, clone in pairs:
-            copies[id(original)] = copies[id(clone)] = clone
+            copies.by_id[id(original)] = copies.by_id[id(clone)] = clone
         for _, clone in pairs:
-            _hook(clone, hooks, copies)
-        return copies[id(value)]
+            _hook(clone, copies)
+        return copies.by_id[id(value)]
     if isinstance(value, AgentTool):
-        if (agent := _covered(value.agent, hooks, copies)) is not value.agent:
+        if (agent := _covered(value.agent, copies)) is not value.agent:
             value = copy(value)
             value.agent = agent
     elif type(value) in (list, tuple):
-        items = [_covered(item, hooks, copies) for item in value]
+        items = [_covered(item, copies) for item in value]
         return value if all(map(is_, items, value)) else type(value)(items)
     elif type(value) is dict and any(isinstance(item, BaseAgent) for item in value.values()):
-        return {key: _covered(item, hooks, copies) for key, item in value.items()}
+        return {key: _covered(item, copies) for key, item in value.items()}
     elif isinstance(node := getattr(value, "node", value), BaseNode) and _hides_agents(node):
         raise ValueError(
             f"The agents in the workflow {node.name!r} cannot be reached, so their calls would "
@@ -78,25 +126,13 @@ def _paired(original: BaseAgent, clone: BaseAgent) -> Iterator[tuple[BaseAgent, 
 def _hides_agents(node: BaseNode) -> bool:
     inside = getattr(getattr(node, "graph", None), "nodes", ())
     return any(
-        not isinstance(it, _Hooked) if isinstance(it, LlmAgent) else _hides_agents(it)
-        for it in inside
+        not isinstance(inner, _Overrides) if isinstance(inner, LlmAgent) else _hides_agents(inner)
+        for inner in inside
     )
 
 
-def _hook(agent: BaseAgent, hooks: Hooks, copies: dict[int, Any]) -> None:
+def _hook(agent: BaseAgent, copies: _Copies) -> None:
     """Change a fresh copy in place."""
-    _check(agent, hooks)
-    # An agent of a class of your own often holds its children in attributes as well.
-    for held in vars(agent), agent.__pydantic_private__ or {}:
-        for name in held.keys() - {"parent_agent", "sub_agents"}:
-            held[name] = _covered(held[name], hooks, copies)
-    if isinstance(agent, LlmAgent):
-        if not isinstance(agent, _Hooked):
-            object.__setattr__(agent, "__class__", _hooked_class(type(agent)))
-        agent._hooks = hooks + getattr(agent, "_hooks", NO_HOOKS)  # type: ignore[attr-defined]
-
-
-def _check(agent: BaseAgent, hooks: Hooks) -> None:
     for kind in type(agent).__mro__:
         from_adk = issubclass(kind, BaseAgent) and kind.__module__.startswith("google.adk.")
         if from_adk and kind not in _KNOWN:
@@ -104,26 +140,52 @@ def _check(agent: BaseAgent, hooks: Hooks) -> None:
                 f"{agent.name!r} is a {kind.__name__}, whose model and tools run outside ADK, so "
                 "they would skip the hooks. Wrap the other agents one by one."
             )
-    if hooks.tool and agent.parent_agent and getattr(agent, "mode", None) == "task":
+    if isinstance(agent, LlmAgent):
+        copies.asking.append(agent)
+        if not isinstance(agent, _Overrides):
+            object.__setattr__(agent, "__class__", _hooked_class(type(agent)))
+            agent._hooked = None  # type: ignore[attr-defined]
+    # An agent of a class of your own often holds its children in attributes as well.
+    for held in vars(agent), agent.__pydantic_private__ or {}:
+        for name in [name for name in held if name not in ("parent_agent", "sub_agents")]:
+            held[name] = _covered(held[name], copies)
+
+
+def _check_reach(agent: LlmAgent, hooks: Hooks) -> None:
+    """Refuse what ADK would run without asking the `tool` stack."""
+    if not hooks.tool:
+        return
+    if agent.parent_agent and agent.mode == "task":
         raise ValueError(
             f"ADK starts the task agent {agent.name!r} even if a `tool` layer denies the call. "
             "Use mode='single_turn', or an AgentTool."
         )
-    if hooks.tool and getattr(agent, "code_executor", None):
+    if agent.code_executor and not isinstance(agent.code_executor, BuiltInCodeExecutor):
         message = (
-            f"The code that {agent.name!r} executes is no tool call, so `tool` layers miss it."
+            f"The code that the `code_executor` of {agent.name!r} runs is no tool call, so it "
+            "would skip the `tool` layers. Run the code in a function tool instead."
         )
-        warnings.warn(message, HookWarning, stacklevel=2)
+        refuse([Problem("code_executor-skips-tool-layers", message)], hooks.waive)
 
 
-class _Hooked:
-    """Overrides for an `LlmAgent`. Its `model` and `tools` stay, as ADK looks at their types."""
+class _Overrides:
+    """For an `LlmAgent`. Its `model` and `tools` stay, as ADK looks at their types."""
 
-    _hooks: Hooks
+    _hooked: Hooked
+
+    async def run_async(
+        self: Any, parent_context: InvocationContext
+    ) -> AsyncGenerator[Event, None]:
+        _hook_compaction(self, parent_context)
+        turn = turn_of(parent_context, self._hooked)
+        own = super().run_async(parent_context)  # type: ignore[misc]
+        async with aclosing(turn.relay(own, parent_context, self, self._hooked)) as events:
+            async for event in events:
+                yield event
 
     async def canonical_model_async(self, ctx: Any) -> HookedLlm:
         real = await super().canonical_model_async(ctx)  # type: ignore[misc]
-        return HookedLlm(model=real.model, real=real, hooks=self._hooks)
+        return HookedLlm(model=real.model, real=real, agent=self, hooked=self._hooked)
 
     async def canonical_live_model_async(self, ctx: Any) -> Any:
         raise NotImplementedError("A live session would skip the hooks. Use `run_async`.")
@@ -138,19 +200,32 @@ class _Hooked:
         return [*super().canonical_before_tool_callbacks, self._run_tool]  # type: ignore[misc]
 
     async def _run_tool(self, tool: Any, args: dict[str, Any], tool_context: Any) -> Any:
-        cover = partial(_late, self, self._hooks)
-        return await run_tool(self, self._hooks, cover, tool, args, tool_context)
+        return await run_tool(self, self._hooked, partial(_reached, self), tool, args, tool_context)
 
 
-def _late(agent: Any, hooks: Hooks, tool: Any) -> Any:
-    """A toolset may give an `AgentTool` that was not there to be wrapped."""
-    unseen = isinstance(tool, AgentTool) and all(
-        getattr(it, "agent", None) is not tool.agent for it in agent.tools
-    )
-    return _covered(tool, hooks, {}) if unseen else tool
+def _reached(agent: Any, tool: Any) -> Any:
+    """The tool with hooks on its own models, and on any agent that a toolset has only now given."""
+    if not isinstance(tool, AgentTool):
+        return with_hooked_models(tool)
+    if any(getattr(own, "agent", None) is tool.agent for own in agent.tools):
+        return tool
+
+    def spec(late: Any) -> AgentSpec:
+        return AgentSpec(late._hooked and late._hooked.hooks, more_tools=True)
+
+    return _wrapped(tool, agent._hooked.hooks, agent._hooked.store, spec)
+
+
+def _hook_compaction(agent: LlmAgent, invocation: InvocationContext) -> None:
+    """ADK keeps its summarizer on the app's config, and calls it with no context."""
+    config = invocation.events_compaction_config
+    if config and not isinstance(config.summarizer, HookedSummarizer):
+        root = agent.root_agent
+        model = (root if isinstance(root, LlmAgent) else agent).canonical_model
+        config.summarizer = HookedSummarizer(config.summarizer or LlmEventSummarizer(llm=model))
 
 
 @cache
 def _hooked_class(kind: Any) -> Any:
-    members = {"__module__": __name__, "_hooks": PrivateAttr()}
-    return type(kind)(kind.__name__, (_Hooked, kind), members)
+    members = {"__module__": __name__, "_hooked": PrivateAttr()}
+    return type(kind)(kind.__name__, (_Overrides, kind), members)

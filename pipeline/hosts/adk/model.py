@@ -1,26 +1,61 @@
-"""ADK's model call, through the model stack."""
+"""ADK's model calls, through the model stack: an agent's own, and those made on the side."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing, suppress
+from copy import copy
+from typing import Any, TypeVar
 
 from attrs import evolve
 from google.adk.agents.context import Context as AdkContext
-from google.adk.models.base_llm import BaseLlm
-from google.adk.models.llm_request import LlmRequest
-from google.adk.models.llm_response import LlmResponse
+from google.adk.apps.base_events_summarizer import BaseEventsSummarizer
+from google.adk.events import Event
+from google.adk.models import BaseLlm, Gemini, LlmRequest, LlmResponse
 from google.adk.tools.set_model_response_tool import SetModelResponseTool
 from google.genai import types
-from returns.result import Failure
+from returns.result import Failure, Success
 
-from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk
+from pipeline import (
+    Context,
+    HookError,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Outcome,
+    TextChunk,
+    Tool,
+    freeze,
+)
 from pipeline.formats.adk import from_llm_response, to_llm_response
-from pipeline.hosts.adk.state import call_in, invocation_of
-from pipeline.hosts.shared import Beside, Emit, relayed
-from pipeline.hosts.shared.gemini import GeminiRequest, chunk_content, send_text, unjudged_removed
-from pipeline.hosts.translation import as_schema, as_tool, called_again, spelled_out
+from pipeline.formats.gemini import from_content, to_content
+from pipeline.hosts.adk.turn import Asked, under_way, turn_holding, turn_of
+from pipeline.hosts.genai.model import (
+    GeminiRequest,
+    about_client,
+    chunk_content,
+    send_text,
+    unjudged_removed,
+)
+from pipeline.hosts.streams import Emit, relayed
+from pipeline.hosts.translation import (
+    Answer,
+    ByIdentity,
+    Declared,
+    ModelInfo,
+    as_schema,
+    as_tool,
+    called_again,
+    latest_question,
+    spelled_out,
+)
+from pipeline.values.ids import new_id
 
-_contexts = Beside[AdkContext]()
+T = TypeVar("T")
+
+TRANSFER = "transfer_to_agent"
+_QUOTING = "For context: below is a transcript"  # How ADK starts what another agent did.
+_QUOTED = {"adk": {"quoted": True}}
+_NOT_FOR_KEYS = ("key", "token", "secret", "header", "credential", "password")
+_contexts = ByIdentity[AdkContext]()
 
 
 def remember(callback_context: AdkContext, llm_request: LlmRequest) -> None:
@@ -28,56 +63,145 @@ def remember(callback_context: AdkContext, llm_request: LlmRequest) -> None:
     _contexts.keep(llm_request, lambda: callback_context)
 
 
+def described(declared: Tool, native: Any) -> Tool:
+    """One of ADK's tools, as layers see it."""
+    metadata = {"handoff": True} if declared.name == TRANSFER else {}
+    with suppress(TypeError):
+        metadata = freeze({**(getattr(native, "custom_metadata", None) or {}), **metadata})
+    return evolve(declared, handler=Declared(native), metadata=metadata)
+
+
+class _AdkRequest(GeminiRequest):
+    """ADK quotes other agents in the user's name. Layers see that as a model's, as on our runner."""
+
+    def __init__(self, given: LlmRequest, model: str, events: Sequence[Event]) -> None:
+        self._events = events
+        self._is_forged: bool | None = None
+        super().__init__(given.model or model, given.contents, given.config)
+        tools = [described(tool, given.tools_dict.get(tool.name)) for tool in self.rest.tools]
+        self._declared = dict(zip(map(id, tools), self.rest.tools, strict=True))
+        self._tools = tools
+
+    def extend(self, contents: Iterable[types.Content]) -> None:
+        for content in contents:
+            message = from_content(content)
+            if message.role == "user" and message.text.startswith(_QUOTING) and not self._forged():
+                message = Message("model", message.parts, provider=_QUOTED)
+            self.originals.add(message, [content])
+
+    def _forged(self) -> bool:
+        """Whether the user has written those words, so that they prove nothing."""
+        if self._is_forged is None:
+            said = [event.content for event in self._events if event.author == "user"]
+            self._is_forged = any(_QUOTING in from_content(own).text for own in said if own)
+        return self._is_forged
+
+    @property
+    def ours(self) -> ModelRequest:
+        return evolve(super().ours, tools=self._tools)
+
+    def theirs(self, edited: ModelRequest) -> dict[str, Any]:
+        tools = [self._declared.get(id(tool), tool) for tool in edited.tools]
+        return super().theirs(evolve(edited, tools=tools))
+
+    def write(self, message: Message) -> list[types.Content]:
+        return [to_content(Message.user(*message.parts) if "adk" in message.provider else message)]
+
+
 class HookedLlm(BaseLlm):
-    """The `real` model, inside the model stack."""
+    """The `real` model, inside the model stack. With no `agent`, its calls are on the side."""
 
     real: Any
-    hooks: Any
+    agent: Any = None
+    hooked: Any = None
+
+    @property
+    def capabilities(self) -> Any:
+        """Those of the real model."""
+        return self.real.capabilities
 
     async def generate_content_async(
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
+        """The answer as it left the stack."""
+
         async def streamed(emit: Emit) -> None:
-            await emit(await self._answer(llm_request, emit))
+            if response := await self._answer(llm_request, emit):
+                await emit(response)
 
-        if not stream:
-            yield await self._answer(llm_request, None)
-            return
-        async with aclosing(relayed(streamed, _partial)) as responses:
-            async for response in responses:
-                yield response
+        if self.agent is None:
+            yield await self._aside(llm_request)
+        elif stream:
+            async with aclosing(relayed(streamed, _partial)) as responses:
+                async for response in responses:
+                    yield response
+        elif whole := await self._answer(llm_request, None):
+            yield whole
 
-    async def _answer(self, given: LlmRequest, emit: Emit | None) -> LlmResponse:
-        call = call_in(self.hooks, adk := _contexts[given])
-        gemini = GeminiRequest(given.model or self.model, given.contents, given.config)
+    async def _answer(self, given: LlmRequest, emit: Emit | None) -> LlmResponse | None:
+        adk = _contexts[given]
+        turn = turn_of(adk, self.hooked)
+        if turn.is_waiting(adk.agent_name):
+            return None  # Outside a resumable app, ADK goes on once any one call is decided.
+        gemini = _AdkRequest(given, self.model, adk.session.events)
         whole = gemini.ours
-        invocation_of(adk).schemas |= {(adk.agent_name, it.name): it.schema for it in whole.tools}
         # Beside other tools, ADK may ask for an `output_schema` answer as a call.
-        answers = [
-            name for name, it in given.tools_dict.items() if isinstance(it, SetModelResponseTool)
-        ]
-        request = as_schema(whole, answers)
+        offered = given.tools_dict.items()
+        answers = [name for name, tool in offered if isinstance(tool, SetModelResponseTool)]
 
         def spelled(response: ModelResponse) -> ModelResponse:
             return evolve(response, message=spelled_out(response.message, answers))
 
-        async def ask(
-            ctx: Context, edited: ModelRequest
-        ) -> tuple[Outcome[ModelResponse], LlmResponse]:
+        async def ask(ctx: Context, edited: ModelRequest) -> tuple[Outcome[Any], LlmResponse]:
             changes = gemini.theirs(as_tool(edited, whole, answers))
-            native = await self._generate(ctx, given.model_copy(update=changes), emit)
-            return from_llm_response(native).map(spelled), native
+            native = await self._generate(ctx, given, changes, bool(emit))
+            return _read(native).map(spelled), native
 
-        answered = await call.model(request, ask, None if answers else emit)
-        if call.blocked:
-            adk.actions.escalate = True  # Or a `LoopAgent` would ask for ever.
-        if call.forgettable:
-            adk.actions.rewind_before_invocation_id = adk.invocation_id
-        return _response(*answered, structured=request.output_schema is not None)
+        with turn.calling(self.hooked, adk):
+            within = await turn.within(latest_question(whole.messages), None if answers else emit
+            )
+            answer = await turn.host.model(
+                as_schema(whole, answers),
+                ask,
+                within,
+                about=_about(self.real, given),
+                at=(new_id(),),
+            )
+        said = [answer.value.unwrap().message] if isinstance(answer.value, Success) else []
+        tools = {tool.name: tool for tool in whole.tools}
+        turn.asked[adk.agent_name] = Asked((*whole.messages, *said), tools)
+        response = _response(answer)
+        if turn.host.refusal is not None and not answer.untouched:
+            refusing = turn.refusing(self.agent, turn.host.refusal)
+            return response.model_copy(update={"content": None} | refusing)
+        return response
 
-    async def _generate(self, ctx: Context, request: LlmRequest, emit: Emit | None) -> LlmResponse:
+    async def _aside(self, given: LlmRequest) -> LlmResponse:
+        call = under_way()
+        gemini = _AdkRequest(given, self.model, call.adk.session.events)
+
+        async def ask(ctx: Context, edited: ModelRequest) -> tuple[Outcome[Any], LlmResponse]:
+            native = await self._generate(ctx, given, gemini.theirs(edited), False)
+            return _read(native), native
+
+        within = await call.turn.within(None, aside=True)
+        answer = await call.turn.host.ask(
+            gemini.ours,
+            ask,
+            within,
+            about=_about(self.real, given),
+            at=(new_id(),),
+        )
+        if isinstance(answer.value, Failure) and not answer.untouched:
+            raise answer.value.failure()  # A refusal's text must not pass for an answer.
+        return _response(answer)
+
+    async def _generate(
+        self, ctx: Context, given: LlmRequest, changes: dict[str, Any], stream: bool
+    ) -> LlmResponse:
         whole: list[LlmResponse] = []
-        async with aclosing(self.real.generate_content_async(request, bool(emit))) as answers:
+        answering = self.real.generate_content_async(given.model_copy(update=changes), stream)
+        async with aclosing(answering) as answers:
             async for answer in answers:
                 if answer.partial:
                     piece = types.Candidate(
@@ -89,25 +213,100 @@ class HookedLlm(BaseLlm):
         return whole[0] if len(whole) == 1 else _joined(whole)
 
 
-def _response(
-    outcome: Outcome[ModelResponse], native: LlmResponse | None, untouched: bool, structured: bool
-) -> LlmResponse:
+def with_hooked_models(holder: T) -> T:
+    """A tool or a summarizer or, if it holds models of its own, a copy in which they are hooked."""
+    held = getattr(holder, "__dict__", {})
+    names = [name for name, value in held.items() if isinstance(value, BaseLlm)]
+    if names:
+        holder = copy(holder)
+        vars(holder).update(
+            {name: HookedLlm(model=held[name].model, real=held[name]) for name in names}
+        )
+    return holder
+
+
+class HookedSummarizer(BaseEventsSummarizer):
+    """ADK's compaction, through the model stack. If a layer refuses, nothing is compacted."""
+
+    def __init__(self, real: BaseEventsSummarizer) -> None:
+        self._real = with_hooked_models(real)
+
+    async def maybe_summarize_events(self, *, events: list[Event]) -> Event | None:
+        """A summary, in the name of the agent that the session's latest turn began with."""
+        turn = turn_holding(events[-1]) if events else None
+        if turn is None:
+            return None
+        with turn.calling(turn.first, AdkContext(turn.invocation())):
+            try:
+                return await self._real.maybe_summarize_events(events=events)
+            except HookError:
+                return None
+            finally:
+                await turn.store_writes()
+
+
+def _about(model: BaseLlm, request: LlmRequest) -> ModelInfo:
+    """Models keep options in fields of their own, and LiteLLM's in a private one."""
+    options = {**vars(model), **getattr(model, "_additional_args", {})}
+    own: dict[str, Any] = {}
+    for name, value in options.items():
+        is_secret = any(word in name.removesuffix("tokens") for word in _NOT_FOR_KEYS)
+        if isinstance(value, str | int | float | list | dict) and not is_secret:
+            with suppress(TypeError):
+                own[name] = freeze(value)
+    own.pop("model", None)
+    info = ModelInfo("", str(options.get("base_url") or options.get("api_base") or ""))
+    if isinstance(model, Gemini):
+        found = about_client(options.get("client"), request.config)
+        info = found._replace(base_url=found.base_url or info.base_url)
+    return info._replace(fingerprint=[info.fingerprint, own, request.previous_interaction_id])
+
+
+def _read(response: LlmResponse) -> Outcome[ModelResponse]:
+    """ADK shows an answer that stopped for an odd reason, so layers get to judge that too."""
+    content, finish = response.content, response.finish_reason
+    if response.error_code or finish in (None, "STOP", "MAX_TOKENS"):
+        return from_llm_response(response)
+    whole = response.model_copy(update={"finish_reason": None})
+    read = from_llm_response(whole if content and content.parts else response)
+    return read.map(lambda answer: evolve(answer, finish_reason=finish and finish.value))
+
+
+def _response(answer: Answer[Outcome[ModelResponse], LlmResponse]) -> LlmResponse:
+    outcome, native, untouched = answer
     if native and untouched:
-        if not isinstance(outcome, Failure):
-            return native
-        told = native.error_message and outcome.failure().message  # Its own may quote the text.
-        content = unjudged_removed(native.content)
-        return native.model_copy(update={"content": content, "error_message": told})
-    called = outcome.map(lambda it: evolve(it, message=called_again(it.message)))
+        return _failed(native, outcome.failure()) if isinstance(outcome, Failure) else native
+    called = outcome.map(lambda said: evolve(said, message=called_again(said.message)))
     response = to_llm_response(called, native)
-    if structured and isinstance(outcome, Failure):  # ADK would try to parse a refusal's text.
-        response.content, response.error_code = None, "SAFETY"
-        response.error_message = outcome.failure().message
+    if native and native.custom_metadata:
+        response = response.model_copy(update={"custom_metadata": _without_copies(native, outcome)})
     if not (native or response.usage_metadata):  # Or ADK would warn at each cache hit.
         response.usage_metadata = types.GenerateContentResponseUsageMetadata(
             prompt_token_count=0, candidates_token_count=0, total_token_count=0
         )
     return response
+
+
+def _failed(native: LlmResponse, failure: HookError) -> LlmResponse:
+    """The model's own failed answer, without the text that no layer has seen."""
+    content = unjudged_removed(native.content)
+    changes: dict[str, Any] = dict.fromkeys(("grounding_metadata", "logprobs_result"))
+    changes |= {"content": content, "error_message": native.error_message and failure.message}
+    if native.content and not (content or native.error_code or native.finish_reason == "STOP"):
+        code = native.finish_reason or "OTHER"  # Or ADK would give no event at all.
+        changes |= {"error_code": code, "error_message": failure.message}
+    return native.model_copy(update=changes)
+
+
+def _without_copies(native: LlmResponse, outcome: Outcome[ModelResponse]) -> Any:
+    """A model's metadata, less whatever repeats text that a layer has removed."""
+    said = from_content(native.content).text if native.content else ""
+    left = outcome.unwrap().text if isinstance(outcome, Success) else ""
+    metadata = native.custom_metadata or {}
+    with suppress(TypeError):
+        kept = Message("model", [said], provider=metadata).with_text(left).provider
+        return {key: value for key, value in metadata.items() if kept.get(key) == freeze(value)}
+    return None
 
 
 def _partial(chunk: TextChunk) -> LlmResponse:

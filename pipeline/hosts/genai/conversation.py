@@ -3,26 +3,35 @@
 The SDK's own loop has no public place between its steps, so it is turned off for this one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from attrs import define, field, frozen
+from attrs import define, frozen
 from google.genai import models, types
 
-from pipeline.core.blocking import resolved, run_blocking
-from pipeline.core.hooks import Hooks
-from pipeline.hosts.genai.model import Config, Models, Response, chunk_response, respond
-from pipeline.hosts.genai.tools import answer, functions_in, told
-from pipeline.hosts.shared import INTERRUPTED, Emit, HostCall, Invocation, blocking, relayed
-from pipeline.hosts.shared.gemini import GeminiRequest
+from pipeline import Paused, resolved
+from pipeline.hosts.genai.model import (
+    Config,
+    GeminiRequest,
+    Models,
+    Response,
+    chunk_response,
+    respond,
+)
+from pipeline.hosts.genai.pauses import Pause, Pauses, new_ticket
+from pipeline.hosts.genai.tools import answer, functions_in, unfinished
+from pipeline.hosts.storage import lasting
+from pipeline.hosts.streams import Emit, blocking, relayed
+from pipeline.hosts.translation import INTERRUPTED, HostTurn
+from pipeline.runtime import Runtime, run_blocking
+from pipeline.runtime.pauses import Decisions
 from pipeline.stores import Store
 from pipeline.values.frozen import EMPTY
-from pipeline.values.ids import new_id
-from pipeline.values.storage import SessionKey
 
 MAX_CALLS = 10  # The SDK's own default for `maximum_remote_calls`.
+_UNDECIDED = "The call was not run: the conversation went on without a decision on it."
 
 
 @frozen
@@ -30,12 +39,23 @@ class Caller:
     """The options of `wrap`. It holds the client, which closes its connections once dropped."""
 
     client: object
-    hooks: Hooks
+    runtime: Runtime
     app: str
-    store: Store | None
+    store: Store
     user_id: str = ""
     state: Mapping[str, Any] = EMPTY
     deps: Any = None
+
+
+@define
+class _Turn:
+    """`history[start]` is the message. `due` are the calls of the last round with no result yet."""
+
+    host: HostTurn
+    history: list[types.Content]
+    start: int
+    due: list[int]
+    ticket: str = ""
 
 
 @define
@@ -44,65 +64,164 @@ class Conversation:
 
     sdk: Models
     caller: Caller
-    model: str
+    model: str = ""
     chat: Any = None
+    id: str = ""
     state: Mapping[str, Any] = EMPTY
-    id: str = field(factory=new_id)
+    pause: Pause | None = None  # A chat's paused turn, which is not yet in its history.
 
-    def whole(self, contents: Any, config: Any) -> Any:
-        """What `generate_content` gives."""
-        turn = self._turn(contents, config, None)
-        return turn if isinstance(self.sdk, models.AsyncModels) else run_blocking(turn)
+    def send(self, contents: Any, config: Any, *, stream: bool = False) -> Any:
+        """What `generate_content` gives. A stream has each response's text, then all the rest."""
+        return self._started(partial(self._send, contents, config), stream)
 
-    def stream(self, contents: Any, config: Any) -> Any:
-        """What `generate_content_stream` gives: each response's text, and then all the rest."""
-        chunks = relayed(partial(self._turn, contents, config), chunk_response)
-        return resolved(chunks) if isinstance(self.sdk, models.AsyncModels) else blocking(chunks)
+    def resume(self, decisions: Decisions, config: Any, *, stream: bool = False) -> Any:
+        """The same, for a turn that paused."""
+        return self._started(partial(self._resume, {**decisions}, config), stream)
 
-    async def _turn(self, contents: Any, given: Any, emit: Emit | None) -> Response:
-        config, caller, chat = _checked(given), self.caller, self.chat
-        history = [*(chat.get_history(curated=True) if chat else ()), *_contents(contents)]
-        key, asked = SessionKey(caller.app, caller.user_id, self.id), len(history)
-        call = HostCall(
-            caller.hooks, "genai", key, Invocation(self.state), store=caller.store, deps=caller.deps
+    def _started(self, turn: Callable[[Emit | None], Any], stream: bool) -> Any:
+        is_async = isinstance(self.sdk, models.AsyncModels)
+        if not stream:
+            return turn(None) if is_async else run_blocking(turn(None))
+        chunks = relayed(turn, chunk_response)
+        return resolved(chunks) if is_async else blocking(chunks)
+
+    @property
+    def _pauses(self) -> Pauses:
+        return Pauses(self.caller.store, self.caller.app, self.caller.user_id)
+
+    def _earlier(self) -> list[types.Content]:
+        return list(self.chat.get_history(curated=True)) if self.chat else []
+
+    def _begin(self, **options: Any) -> HostTurn:
+        caller = self.caller
+        run = caller.runtime.begin(
+            app=caller.app,
+            user_id=caller.user_id,
+            session_id=self.id,
+            state={**self.state, **caller.state},
+            deps=caller.deps,
+            services=caller.store,
+            scopes=("app", "user"),
+            **options,
         )
-        await call.begin(caller.state)
+        return HostTurn(run)
+
+    async def _send(self, contents: Any, given: Any, emit: Emit | None) -> Response:
+        config, declined = _checked(given), self.pause.contents if self.pause else []
+        history = [*self._earlier(), *declined, *_contents(contents)]
+        return await self._play(_Turn(self._begin(), history, len(history) - 1, []), config, emit)
+
+    async def _resume(self, decisions: Decisions, given: Any, emit: Emit | None) -> Response:
+        config = _checked(given)
+        pause = await self._pauses.find(decisions, self.id if self.chat else None)
+        if not functions_in(config):
+            raise ValueError("To resume, pass the `config` that has the functions. Nothing ran.")
+        self.model, self.id, self.state = pause.model, pause.session_id, pause.state
+        host = self._begin(saved=pause.run, decisions=pause.own(decisions))
+        host.notes = pause.notes
+        await self._pauses.take(pause)
+        self.pause, earlier = None, self._earlier()
+        history, start = [*earlier, *pause.contents], len(earlier) + pause.start
+        turn = _Turn(host, history, start, pause.due, pause.ticket)
+        return await self._play(turn, config, emit)
+
+    async def _play(self, turn: _Turn, config: Config, emit: Emit | None) -> Response:
+        """The last response. Whatever happens, the functions that ran are in a chat's history."""
+        history, run, asked = turn.history, turn.host.run, turn.start + 1
         try:
-            response = await self._rounds(call, history, config, emit)
-            automatic = _automatic(config)
-            if not (chat or automatic.disable or automatic.ignore_call_history):
-                response.automatic_function_calling_history = history[:] if history[asked:] else []
-            if call.forgettable and not _holds_results(history[asked - 1]):
-                del history[asked:]
-            elif said := _said(response):
-                history.append(said)
-            return response
+            response = await self._rounds(turn, config, emit)
+        except BaseException:
+            await self._record(turn)
+            raise
         finally:
-            self.state = call.invocation.state
-            if chat and history[asked:]:  # After a failure too, as the functions did run.
-                chat.record_history(history[asked - 1], history[asked:], True)
+            self.state = lasting(run)
+        if response is None:
+            raise await self._wait(turn)
+        automatic = _automatic(config)
+        if not (self.chat or automatic.disable or automatic.ignore_call_history):
+            response.automatic_function_calling_history = history[:] if history[asked:] else []
+        if turn.host.forgettable and not _holds_results(history[turn.start]):
+            del history[asked:]
+        elif said := _said(response):
+            history.append(said)
+        await self._record(turn)
+        return response
 
-    async def _rounds(
-        self, call: HostCall, history: list[types.Content], config: Config, emit: Emit | None
-    ) -> Response:
-        """The last response. Each round of function calls before it is added to `history`."""
-        request, automatic = GeminiRequest(self.model, history, config), _automatic(config)
-        functions = {} if automatic.disable else functions_in(config)
-        left = (
-            MAX_CALLS if automatic.maximum_remote_calls is None else automatic.maximum_remote_calls
-        )
+    async def _rounds(self, turn: _Turn, config: Config, emit: Emit | None) -> Response | None:
+        """The last response, or `None` for a pause. Each round before it joins the history."""
+        history, automatic = turn.history, _automatic(config)
+        request = GeminiRequest(self.model, history[:-1] if turn.due else history, config)
+        functions = functions_in(config)
+        most = automatic.maximum_remote_calls
         while True:
-            response = await respond(self.sdk, call, request, emit)
-            said, wanted, left = _said(response), response.function_calls, left - 1
-            if not (functions and said and wanted and left > 0):
+            if turn.due:
+                await self._answer(turn, request, config, emit)
+                if turn.due:
+                    return None
+                request.extend(history[-1:])
+            response = await respond(self.sdk, turn.host, request, emit)
+            said, wanted = _said(response), response.function_calls
+            made = (len(history) - turn.start + 1) // 2
+            if not (functions and said and wanted and made < (MAX_CALLS if most is None else most)):
                 return response
             # Every call keeps a result, wherever a crash or a cancellation stops this.
-            results = types.Content(role="user")
-            results.parts = [told(it, INTERRUPTED) for it in wanted]
-            history += [said, results]
-            for at, function_call in enumerate(wanted):
-                results.parts[at] = await answer(call, functions, function_call, emit)
-            request.extend([said, results])
+            parts = [unfinished(call, INTERRUPTED) for call in wanted]
+            history += [said, types.Content(role="user", parts=parts)]
+            request.extend([said])
+            turn.due = list(range(len(wanted)))
+
+    async def _answer(
+        self, turn: _Turn, request: GeminiRequest, config: Config, emit: Emit | None
+    ) -> None:
+        """Run the calls that are due. Those that pause stay due."""
+        said, results = (content.parts or [] for content in turn.history[-2:])
+        calls = [part.function_call for part in said if part.function_call]
+        functions, seen = functions_in(config), request.ours.messages
+        for index in turn.due[:]:
+            at = (len(turn.history) - turn.start, index)
+            results[index] = unfinished(calls[index], INTERRUPTED)
+            try:
+                results[index] = await answer(turn.host, functions, calls[index], at, seen, emit)
+            except Paused:
+                results[index] = unfinished(calls[index], _UNDECIDED)
+            else:
+                turn.due.remove(index)
+        if turn.host.refusal is not None:
+            turn.due.clear()
+
+    async def _wait(self, turn: _Turn) -> Paused:
+        """Keep the turn for `resume`, and give what to raise."""
+        await self._decline()
+        run, kept_from = turn.host.run, turn.start if self.chat else 0
+        pause = Pause(
+            ticket=turn.ticket or new_ticket(),
+            model=self.model,
+            session_id=self.id,
+            in_chat=self.chat is not None,
+            contents=turn.history[kept_from:],
+            start=turn.start - kept_from,
+            due=turn.due,
+            state=dict(self.state),
+            run=run.saved(),
+            notes=turn.host.notes,
+        )
+        await self._pauses.keep(pause)
+        self.pause = pause if self.chat else None
+        pending = tuple(map(pause.public, run.waiting.values()))
+        return Paused(pending[0].reason, pending=pending)
+
+    async def _record(self, turn: _Turn) -> None:
+        message, *rest = turn.history[turn.start :]
+        if self.chat and rest:
+            await self._decline()
+            self.chat.record_history(message, rest, True)
+
+    async def _decline(self) -> None:
+        """Give up the chat's pause, as the conversation has gone on."""
+        pause, self.pause = self.pause, None
+        if pause:
+            self.chat.record_history(pause.contents[0], pause.contents[1:], True)
+            await self._pauses.drop(pause)
 
 
 def _automatic(config: Config) -> types.AutomaticFunctionCallingConfig:

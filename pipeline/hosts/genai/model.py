@@ -1,19 +1,33 @@
-"""One call of the SDK's `generate_content`, through the model stack."""
+"""One call of the SDK's `generate_content`, through the model stack.
+
+ADK speaks in the same types, so its adapter uses the first half of this too.
+"""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
+from attrs import evolve
 from google.genai import models, types
 from pydantic import TypeAdapter
 from returns.result import Failure
 
-from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk
-from pipeline.core.blocking import on_thread
-from pipeline.formats.gemini import from_response, merge, text_of, to_response
-from pipeline.hosts.shared import Emit, HostCall
-from pipeline.hosts.shared.gemini import GeminiRequest, chunk_content, send_text, unjudged_removed
+from pipeline import Context, Message, ModelRequest, ModelResponse, Outcome, TextChunk
+from pipeline.formats.gemini import (
+    from_content,
+    from_request,
+    from_response,
+    is_withheld,
+    merge,
+    text_of,
+    to_config,
+    to_content,
+    to_response,
+)
+from pipeline.hosts.streams import Emit
+from pipeline.hosts.translation import HostTurn, ModelInfo, Originals, latest_question
+from pipeline.runtime import on_thread
 
 Config = types.GenerateContentConfig
 Response = types.GenerateContentResponse
@@ -22,8 +36,70 @@ Models = models.Models | models.AsyncModels
 _MANUAL = {"automatic_function_calling": types.AutomaticFunctionCallingConfig(disable=True)}
 
 
+class GeminiRequest:
+    """A call to `generate_content` as our request, and the way back."""
+
+    def __init__(self, model: str, contents: Iterable[types.Content], config: Config) -> None:
+        self.config, self.rest = config, from_request(model, (), config)
+        self.originals = Originals[types.Content]()
+        self.extend(contents)
+
+    def extend(self, contents: Iterable[types.Content]) -> None:
+        """Add to the conversation."""
+        for content in contents:
+            self.originals.add(from_content(content), [content])
+
+    @property
+    def ours(self) -> ModelRequest:
+        """The request, for the layers."""
+        return evolve(self.rest, messages=self.originals.messages)
+
+    def theirs(self, edited: ModelRequest) -> dict[str, Any]:
+        """The `model`, `contents` and `config` of the request that the layers have made."""
+        same = evolve(edited, messages=()) == self.rest
+        return {
+            "model": edited.model,
+            "contents": self.originals.written(edited.messages, self.write),
+            "config": self.config if same else to_config(edited, self.config),
+        }
+
+    def write(self, message: Message) -> list[types.Content]:
+        """A message that a layer has added or edited."""
+        return [to_content(message)]
+
+
+async def send_text(ctx: Context, chunk: Response) -> None:
+    """Send the text of one of the real model's chunks into the stack."""
+    if not is_withheld(chunk):
+        await ctx.send(TextChunk(text_of(chunk)))
+
+
+def chunk_content(chunk: TextChunk) -> types.Content:
+    """A chunk that has left the stack."""
+    return types.Content(role="model", parts=[types.Part(text=chunk.text)])
+
+
+def unjudged_removed(content: types.Content | None) -> types.Content | None:
+    """The content of a failed answer without what can be read, as layers saw only the failure."""
+    if content is None or not content.parts:
+        return content
+    parts = [part for part in content.parts if part.inline_data or part.text == ""]
+    return content.model_copy(update={"parts": parts}) if parts else None
+
+
+def about_client(client: Any, config: Config) -> ModelInfo:
+    """Where a client sends a call with this config."""
+    # The SDK shows its address nowhere in public.
+    own = getattr(getattr(client, "_api_client", None), "_http_options", None)
+    given = [options for options in (config.http_options, own) if options]
+    url = next((options.base_url for options in given if options.base_url), "")
+    extra = [options.extra_body for options in given if options.extra_body]
+    provider = "gcp.vertex_ai" if getattr(client, "vertexai", False) else "gcp.gen_ai"
+    return ModelInfo(provider, "" if url.rstrip("/").endswith(".googleapis.com") else url, extra)
+
+
 async def respond(
-    sdk: Models, call: HostCall, request: GeminiRequest, emit: Emit | None
+    sdk: Models, turn: HostTurn, request: GeminiRequest, emit: Emit | None
 ) -> Response:
     """The response as it left the stack. With `emit`, its text is sent, and then all the rest."""
 
@@ -33,12 +109,16 @@ async def respond(
         native = await (_streamed if emit else _whole)(sdk, ctx, asked)
         return from_response(native, streamed=bool(emit)), native
 
-    outcome, native, untouched = await call.model(request.ours, ask, emit)
+    ours, about = request.ours, about_client(sdk, request.config)
+    within = turn.run.context(send=emit, message=latest_question(ours.messages))
+    outcome, native, untouched = await turn.model(ours, ask, within, about=about)
     response = native if native and untouched else to_response(outcome, native)
     if isinstance(outcome, Failure):
         response.parsed = None
         for candidate in (untouched and response.candidates) or ():
             candidate.content = unjudged_removed(candidate.content)
+            candidate.grounding_metadata = candidate.logprobs_result = None
+            candidate.finish_message = None
     elif response.parsed is None:
         response.parsed = _parsed(text_of(response), request.config)
     if emit:

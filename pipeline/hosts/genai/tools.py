@@ -1,55 +1,66 @@
 """The Python functions in a config's `tools`, through the tool stack."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from google.genai import types
 
-from pipeline import Context, Tool, ToolCall, ToolResult, ToolStarted
-from pipeline.core.layer import Handler, Outcome, name_of
-from pipeline.hosts.shared import Emit, HostCall, no_tool
-from pipeline.runtime.tools import runner_of, tool
-from pipeline.values.frozen import EMPTY, thaw
+from pipeline import Context, Message, Outcome, Tool, ToolCall, ToolResult, ToolStarted, thaw, tool
+from pipeline.formats.gemini import dump, to_part
+from pipeline.hosts.streams import Emit
+from pipeline.hosts.translation import HostTurn, latest_question
+from pipeline.runtime import run_tool
+from pipeline.values.pauses import Path
 
-Functions = Mapping[str, tuple[Tool, Handler[ToolCall, ToolResult]]]
 
-
-def functions_in(config: types.GenerateContentConfig) -> Functions:
+def functions_in(config: types.GenerateContentConfig) -> list[Tool]:
     """The functions to call. As in the SDK, a bare declaration beside them leaves all to you."""
     tools: list[Any] = config.tools or []
-    if any(not callable(it) and (it.function_declarations or it.mcp_servers) for it in tools):
-        return {}
-    return {name_of(fn): _function(fn) for fn in tools if callable(fn)}
+    automatic = config.automatic_function_calling
+    declared = [entry for entry in tools if not callable(entry)]
+    if (automatic and automatic.disable) or any(
+        entry.function_declarations or entry.mcp_servers for entry in declared
+    ):
+        return []
+    return [_function(fn) for fn in tools if callable(fn)]
 
 
 @lru_cache(256)
-def _function(fn: Callable[..., Any]) -> tuple[Tool, Handler[ToolCall, ToolResult]]:
-    made = tool(fn)
-    return made, runner_of(made)
+def _function(fn: Callable[..., Any]) -> Tool:
+    return tool(fn, context=False)  # The SDK declares every parameter to the model.
 
 
 async def answer(
-    call: HostCall, functions: Functions, asked: types.FunctionCall, emit: Emit | None
+    turn: HostTurn,
+    functions: list[Tool],
+    asked: types.FunctionCall,
+    at: Path,
+    history: tuple[Message, ...],
+    emit: Emit | None,
 ) -> types.Part:
     """What the model is told of its call."""
 
-    async def run(ctx: Context, edited: ToolCall) -> tuple[Outcome[ToolResult], None]:
-        if edited.name not in functions:
-            raise no_tool(edited)
+    async def run(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], None]:
         if emit:  # A reader who has left must not set off a function.
-            await emit(ToolStarted(edited.name, edited.id, call.agent_name))
-        return await functions[edited.name][1](ctx, edited), None
+            await emit(ToolStarted(call.name, call.id, ctx.agent_name))
+        return await run_tool(ctx, call), None
 
-    ours = ToolCall(asked.name or "", asked.args or EMPTY, asked.id or "")
-    known = functions[ours.name][0] if ours.name in functions else None
-    result, _, _ = await call.tool(known, ours, run)
-    return told(asked, result)
+    id = asked.id or "-".join(map(str, (turn.run.id, *at)))
+    call = ToolCall(asked.name or "", asked.args or {}, id)
+    within = turn.run.context(message=latest_question(history))
+    told = await turn.tool(call, run, within, tools=functions, history=history, at=at)
+    return _part(asked, told.value)
 
 
-def told(asked: types.FunctionCall, result: ToolResult) -> types.Part:
+def unfinished(asked: types.FunctionCall, why: str) -> types.Part:
+    """What the model is told of a call that gave no result."""
+    return _part(asked, ToolResult(why, is_error=True))
+
+
+def _part(asked: types.FunctionCall, result: ToolResult) -> types.Part:
     """A result, in the SDK's own shape."""
     response = {"error" if result.is_error else "result": thaw(result.value)}
-    return types.Part(
-        function_response=types.FunctionResponse(id=asked.id, name=asked.name, response=response)
-    )
+    media: Any = [dump(part) for part in map(to_part, result.media) if part] or None
+    told = types.FunctionResponse(id=asked.id, name=asked.name, response=response, parts=media)
+    return types.Part(function_response=told)

@@ -2,12 +2,16 @@ from typing import Any
 
 from google.adk.agents import LlmAgent, RunConfig
 from google.adk.agents.run_config import StreamingMode
+from google.adk.apps import App, ResumabilityConfig
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.genai import types
 
+from pipeline import Approve, Edit, Reject
 from pipeline.hosts.adk import wrap
-from tests.pipeline.hosts.script import Host, Turn
+from tests.pipeline.hosts.script import Host, Turn, Waiting
+
+ASK = "adk_request_confirmation"
 
 
 class ScriptedLlm(BaseLlm):
@@ -39,8 +43,9 @@ def agent_for(script, name="a", **options):
 class Running:
     """Any ADK agent, on ADK's own runner."""
 
-    def __init__(self, agent):
-        self.runner = InMemoryRunner(agent, app_name="app")
+    def __init__(self, agent, sessions=None, **app):
+        self.runner = InMemoryRunner(app=App(name="app", root_agent=agent, **app))
+        self.runner.session_service = sessions or self.runner.session_service
         self.events = []
 
     async def session(self, user="u1", session="s1"):
@@ -61,6 +66,9 @@ class Running:
         ):
             self.events.append(event)
             turn.shown += event.model_dump_json()
+            turn.pending += [
+                waiting(call) for call in event.get_function_calls() if call.name == ASK
+            ]
             parts = (event.content and event.content.parts) or ()
             if said := "".join(part.text or "" for part in parts):
                 if event.partial:
@@ -70,17 +78,48 @@ class Running:
                     turn.text = said
         return turn
 
+    async def resume(self, decisions, **options):
+        return await self.say([confirming(*item) for item in decisions.items()], **options)
+
+
+def waiting(call):
+    asked = call.args["toolConfirmation"]
+    shown = asked.get("payload") or call.args["originalFunctionCall"]
+    return Waiting(call.id, shown.get("name"), shown.get("args"), asked["hint"])
+
+
+def confirming(id, decision):
+    """A decision, or any other response, as ADK's clients send it."""
+    match decision:
+        case Approve():
+            decision = {"confirmed": True}
+        case Reject(reason):
+            decision = {"confirmed": False, "payload": {"reason": reason}}
+        case Edit(args):
+            decision = {"confirmed": True, "payload": {"args": dict(args)}}
+    return types.Part(function_response={"id": id, "name": ASK, "response": decision})
+
 
 class OnAdk(Running, Host):
     column = "ADK"
     cells = {
         "turns": "no",
-        "pause": "no",
-        "partial": "no",
-        "trace": "no",
-        "memory": "no",
+        "memory": "yes, from ADK's memory service",
         "raises": "no, as without hooks",
     }
+    resumable = False
 
     def __init__(self, script, hooks, tools=()):
-        super().__init__(wrap(agent_for(script, tools=list(tools)), hooks))
+        resuming = ResumabilityConfig(is_resumable=True) if self.resumable else None
+        super().__init__(
+            wrap(agent_for(script, tools=list(tools)), hooks), resumability_config=resuming
+        )
+
+    async def say(self, text, *, user="u1", session="s1", **options):
+        turn = await super().say(text, user=user, session=session, **options)
+        await self.runner.memory_service.add_session_to_memory(await self.session(user, session))
+        return turn
+
+
+class OnAdkResumable(OnAdk):
+    resumable = True

@@ -4,9 +4,10 @@ import weakref
 
 from google import genai
 
+from pipeline import Paused
 from pipeline.hosts.genai import wrap
-from pipeline.stores import MemoryStore
 from tests.loopback import Loopback, Reply
+from tests.pipeline.hosts.on_runner import waiting
 from tests.pipeline.hosts.script import OVERLOADED, Host, Turn
 
 TLS = {"verify": ssl.create_default_context()}  # Unused, but slow to make for each client.
@@ -62,23 +63,27 @@ def client_for(script):
 
 class OnGenai(Host):
     column = "google-genai"
-    cells = {
-        "turns": "no",
-        "pause": "no",
-        "partial": "no",
-        "trace": "no",
-        "session": "yes, in a chat",
-        "user": "yes, with `store=`",
-        "artifacts": "yes, with `store=`",
-        "memory": "yes, with `store=`",
-    }
+    cells = {"turns": "no", "session": "yes, in a chat", "memory": "no"}
 
     def __init__(self, script, hooks, tools=()):
-        self.client = wrap(client_for(script), hooks, store=MemoryStore())
+        self.client = wrap(client_for(script), hooks)
         self.config = {"system_instruction": "Help.", "tools": list(tools)}
         self.chats = {}
 
     async def say(self, text, *, user="u1", session="s1", state=None, on_chunk=None):
+        if (user, session) not in self.chats:
+            chats = self.chats_of(self.client.with_user(user, state=state or {}))
+            self.chats[user, session] = chats.create(model="gemini-test", config=self.config)
+        chat = self.chats[user, session]
+        return await self.seen(
+            chat.send_message_stream if on_chunk else chat.send_message, text, on_chunk
+        )
+
+    async def resume(self, decisions, *, user="u1", session="s1", on_chunk=None):
+        chat = self.chats[user, session]
+        return await self.seen(chat.resume_stream if on_chunk else chat.resume, decisions, on_chunk)
+
+    async def seen(self, start, given, on_chunk):
         turn = Turn()
 
         def take(response):
@@ -89,19 +94,19 @@ class OnGenai(Host):
                 turn.chunks.append(said)
                 on_chunk(said)
 
-        if (user, session) not in self.chats:
-            chats = self.chats_of(self.client.with_user(user, state=state or {}))
-            self.chats[user, session] = chats.create(model="gemini-test", config=self.config)
-        await self.send(self.chats[user, session], text, take, bool(on_chunk))
+        try:
+            await self.read(start, given, take, bool(on_chunk))
+        except Paused as paused:
+            turn.pending = waiting(paused.pending)
         return turn
 
     def chats_of(self, client):
         return client.aio.chats
 
-    async def send(self, chat, text, take, stream):
+    async def read(self, start, given, take, stream):
         if not stream:
-            return take(await chat.send_message(text))
-        async for chunk in await chat.send_message_stream(text):
+            return take(await start(given))
+        async for chunk in await start(given):
             take(chunk)
         return None
 
@@ -112,9 +117,9 @@ class OnGenaiSync(OnGenai):
     def chats_of(self, client):
         return client.chats
 
-    async def send(self, chat, text, take, stream):
+    async def read(self, start, given, take, stream):
         def blocking():
-            for chunk in chat.send_message_stream(text) if stream else [chat.send_message(text)]:
+            for chunk in start(given) if stream else [start(given)]:
                 take(chunk)
 
         await asyncio.to_thread(blocking)

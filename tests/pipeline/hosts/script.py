@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from pipeline.hosts import traced
+
 OVERLOADED = 503
 
 
@@ -87,4 +89,6 @@ class Host:
 
     async def traced(self, text):
         """Run a turn, and give its `Trace`."""
-        raise NotImplementedError
+        with traced() as recording:
+            await self.say(text)
+        return recording.trace

@@ -1,6 +1,7 @@
 """What works on which host. Running this module writes the table in docs/hosts.md."""
 
 import re
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -18,10 +19,9 @@ TABLE = re.compile(r"^\| \| Runner \|.*?\n(?=\n|\Z)", re.MULTILINE | re.DOTALL)
 DRIVERS = {
     "runner": ("on_runner.OnRunner", "pipeline"),
     "adk": ("on_adk.OnAdk", "google.adk"),
+    "adk-resumable": ("on_adk.OnAdkResumable", "google.adk"),
     "genai": ("on_genai.OnGenai", "google.genai"),
     "genai-sync": ("on_genai.OnGenaiSync", "google.genai"),
-    "langchain": ("on_langchain.OnLangChain", "langchain"),
-    "langchain-sync": ("on_langchain.OnLangChainSync", "langchain"),
 }
 
 
@@ -116,6 +116,20 @@ def uses(service):
     return lambda host: completes(host(Script("ok"), Hooks(model=[layer])), StoreError)
 
 
+async def remembers(host):
+    found = []
+
+    async def searching(ctx, request, next):
+        found[:] = await ctx.search_memory("walrus")
+        return await next(ctx, request)
+
+    agent = host(Script("ok", "ok"), Hooks(model=[searching]))
+    with suppress(StoreError):
+        await agent.say("I own a walrus")
+        await agent.say("hi", session="s2")
+    return "I own a walrus" in [memory.text for memory in found]
+
+
 def switches_model(host):
     hooks = Hooks(model=[before(lambda ctx, request: evolve(request, model="other"))])
     return completes(host(Script("ok"), hooks), Crashed)
@@ -134,7 +148,7 @@ ROWS = {
     "session": ("Session state outlasts a turn", lasts("n", "s1")),
     "user": ("`user:` state outlasts a session", lasts("user:n", "s2")),
     "artifacts": ("Artifacts", uses(lambda ctx: ctx.save_artifact("a", "text"))),
-    "memory": ("`ctx.search_memory`", uses(lambda ctx: ctx.search_memory("a"))),
+    "memory": ("`ctx.search_memory`", remembers),
     "model": ("A layer may edit `request.model`", switches_model),
     "raises": ("The turn goes on after a tool raises", survives_a_tool),
     "trace": ("A trace", traces),

@@ -6,7 +6,7 @@ pytest.importorskip("google.adk")
 
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.agents.langgraph_agent import LangGraphAgent
-from google.adk.code_executors import BuiltInCodeExecutor
+from google.adk.code_executors import UnsafeLocalCodeExecutor
 from google.adk.models import Gemini, LlmResponse
 from google.adk.tools import AgentTool, BaseTool, LongRunningFunctionTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
@@ -14,7 +14,7 @@ from google.adk.workflow import Workflow
 from google.genai import types
 
 from middlewares import authorize, cache, guardrail, redact, retry
-from pipeline import Add, Artifact, Hooks, HookWarning, ToolCall, observe
+from pipeline import Add, Artifact, Hooks, ToolCall, observe
 from pipeline.hosts.adk import wrap
 from tests.helpers import ADDRESS, passing
 from tests.loopback import Loopback
@@ -81,7 +81,10 @@ async def test_each_agent_is_covered_once_and_the_original_is_unchanged(parent):
     before = [(type(it), dict(vars(it)), list(it.sub_agents)) for it in (root, child)]
     watch = observe(lambda ctx, _: seen.append((ctx.agent_name, ctx.session_id)))
     running = Running(
-        wrap(root, Hooks(model=[watch, redact()], tool=[authorize({"child": ["user"]})]))
+        wrap(
+            root,
+            Hooks(model=[watch, redact()], tool=[authorize({"child": ["user"], "pay": ["admin"]})]),
+        )
     )
     turn = await running.say("hi")
     assert "Permission denied" in script.requests[1] and ADDRESS not in turn.shown
@@ -261,7 +264,9 @@ def test_what_the_hooks_could_not_reach_is_refused():
     flow = Workflow(name="flow", description="A flow.", edges=[("START", agent_for(Script(), "b"))])
     with pytest.raises(ValueError, match="workflow 'flow'"):
         wrap(agent_for(Script(), tools=[flow]), PASSING)
-    with pytest.warns(HookWarning, match="no tool call"):
-        wrap(agent_for(Script(), code_executor=BuiltInCodeExecutor()), PASSING)
+    coder = agent_for(Script(), code_executor=UnsafeLocalCodeExecutor())
+    with pytest.raises(ValueError, match=r"no tool call.*code_executor-skips-tool-layers"):
+        wrap(coder, PASSING)
+    wrap(coder, PASSING + Hooks(waive=["code_executor-skips-tool-layers"]))
     with pytest.raises(ValueError, match="task agent"):
         wrap(agent_for(Script(), sub_agents=[agent_for(Script(), "b", mode="task")]), PASSING)

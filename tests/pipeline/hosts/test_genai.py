@@ -121,7 +121,7 @@ def test_with_no_user_state_lasts_one_call_and_the_cache_passes_through():
     client = wrap(client_for(Script(*"abc")), Hooks(model=[counting, cache()]))
     ann = client.with_user("ann")
     assert [ask(it).text for it in (client, client, ann, ann)] == ["a", "b", "c", "c"]
-    assert counts == [{"user:n": 1, "n": 1}] * 4
+    assert counts == [{"user:n": count, "n": 1} for count in (1, 1, 1, 2)]
 
 
 @pytest.mark.parametrize(

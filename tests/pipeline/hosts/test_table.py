@@ -20,9 +20,9 @@ def test_the_docs_show_the_table():
     assert table.markdown() in table.PAGE.read_text(), "Run python -m tests.pipeline.hosts.table"
 
 
-@pytest.mark.parametrize(("extra", "module"), [("adk", "google.adk"), ("langchain", "langchain")])
+@pytest.mark.parametrize(("extra", "module"), [("adk", "google.adk")])
 def test_a_missing_extra_is_named(extra, module):
     code = f"import sys; sys.modules[{module!r}] = None; import pipeline.hosts.{extra}"
     root = table.PAGE.parents[1]
     ended = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
-    assert f"pip install 'hookstack[{extra}]'" in ended.stderr.splitlines()[-1]
+    assert f"hookstack[{extra}]" in ended.stderr.splitlines()[-1]

@@ -1,0 +1,87 @@
+"""Turns that wait for a person. The SDK has no pauses, so each is kept as a session in the store."""
+
+import secrets
+from typing import Any
+
+from attrs import evolve, frozen
+from google.genai import types
+from pydantic import BaseModel, Field
+
+from pipeline import Add, InvalidInput, Pending, Set
+from pipeline.runtime.pauses import Decisions
+from pipeline.runtime.services import NOBODY
+from pipeline.stores import SessionKey, Store
+
+_TURN = "private:genai:turn"
+_NOT_PENDING = (
+    "Nothing is pending under that id. It was decided already, or declined by a newer message, or "
+    "it belongs to another user, chat or store."
+)
+
+
+def new_ticket() -> str:
+    """A name for a paused turn, which nobody can guess."""
+    return secrets.token_hex(12)
+
+
+class Pause(BaseModel):
+    """`contents[start]` is the turn's message, and `due` numbers the last round's paused calls."""
+
+    ticket: str  # The same for each pause of a turn, so that an undecided call keeps its id.
+    claim: str = Field(default_factory=lambda: f"private:genai:{new_ticket()}")
+    model: str
+    session_id: str
+    in_chat: bool
+    contents: list[types.Content]
+    start: int
+    due: list[int]
+    state: dict[str, Any]
+    run: dict[str, Any]
+    notes: dict[str, Any]
+
+    def public(self, pending: Pending) -> Pending:
+        """With an id that is enough to find this pause."""
+        return evolve(pending, id=f"{self.ticket}-{pending.id}")
+
+    def own(self, decisions: Decisions) -> Decisions:
+        """The decisions, by the run's own ids."""
+        return {id.removeprefix(f"{self.ticket}-"): given for id, given in decisions.items()}
+
+
+@frozen
+class Pauses:
+    """One user's."""
+
+    store: Store
+    app: str
+    user_id: str
+
+    def _key(self, ticket: str) -> SessionKey:
+        return SessionKey(self.app, self.user_id or NOBODY, f"paused-{ticket}")
+
+    async def keep(self, pause: Pause) -> None:
+        """Store it."""
+        turn = Set(_TURN, pause.model_dump_json(exclude_none=True))
+        await self.store.apply(self._key(pause.ticket), [turn, Set(pause.claim, 1)])
+
+    async def find(self, decisions: Decisions, chat_id: str | None) -> Pause:
+        """The pause that these decisions are about."""
+        ticket = str(next(iter(decisions), "")).partition("-")[0]
+        state = await self.store.apply(self._key(ticket), []) if len(ticket) == 24 else {}
+        if _TURN not in state:
+            raise InvalidInput(_NOT_PENDING)
+        pause = Pause.model_validate_json(state[_TURN])
+        if chat_id != (pause.session_id if pause.in_chat else None):
+            raise InvalidInput(_NOT_PENDING)
+        return pause
+
+    async def take(self, pause: Pause) -> None:
+        """Use it up. Of several callers who resume it at once, one alone gets past this."""
+        state = await self.store.apply(self._key(pause.ticket), [Add(pause.claim, -1)])
+        if state[pause.claim] != 0:
+            raise InvalidInput(_NOT_PENDING)
+        await self.drop(pause)
+
+    async def drop(self, pause: Pause) -> None:
+        """Remove it."""
+        await self.store.delete_session(self._key(pause.ticket))
