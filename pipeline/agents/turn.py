@@ -61,10 +61,10 @@ class Turn:
         self.replies: dict[Path, str] = {}  # The text that went into a stack that may edit it.
         self.succeeded: set[Path] = set()
         self._attempts: dict[Path, int] = {}
-        loops: dict[Path, Path | None] = Factory(dict)  # By an agent's call, the `Loop` step round it.
-    on_stored: list[Callable[[tuple[Message, ...]], Awaitable[None]]] = Factory(list)
-    # These outlast a pause:
-    handovers: dict[str, str] = Factory(dict)  # By agent, a target that takes its next model call.
+        self.loops: dict[Path, Path | None] = {}  # By an agent's call, the `Loop` step round it.
+        self.on_stored: list[Callable[[tuple[Message, ...]], Awaitable[None]]] = []
+        # These outlast a pause:
+        self.handovers: dict[str, str] = {}  # By agent, a target that takes its next model call.
         self.drafts: dict[Path, Draft] = {}
         self.outputs: dict[str, Output] = {}
         self.temp_outputs: dict[str, Any] = {}

@@ -37,7 +37,7 @@ def _current(stored: Any) -> Any:
 
 
 def lasting(run: Run) -> dict[str, Any]:
-    """What a host that keeps a session's keys itself passes as `state` to that session's next turn."""
+    """What a host that keeps a session's keys itself passes as `state` to its next turn."""
     return {key: value for key, value in run.local.items() if not key.startswith(("temp:", TURN))}
 
 

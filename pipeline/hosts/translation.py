@@ -116,9 +116,7 @@ class HostTurn:
         if (final := self.notes.pop(f"final:{within.agent_name}", None)) is not None:
             await within.send(TextChunk(final))
             return Answer(Success(ModelResponse(final)))
-        answer = await self.ask(
-            request, real, within, about=about, at=at, signals=signals
-        )
+        answer = await self.ask(request, real, within, about=about, at=at, signals=signals)
         if isinstance(block := answer.value.swap().value_or(None), Blocked):
             self.notes["refusal"] = block.message
             # A host may resume a turn, whose tools then ran in an earlier run.

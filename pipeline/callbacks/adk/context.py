@@ -272,7 +272,7 @@ class _Session:
 
 
 class _Invocation:
-    """What can be read of ADK's `InvocationContext`. Setting anything raises, as it would be lost."""
+    """What can be read of ADK's `InvocationContext`. A write would be lost, so it raises."""
 
     def __init__(self, context: AdkContext) -> None:
         ctx = context.ctx

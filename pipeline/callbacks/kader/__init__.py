@@ -236,7 +236,7 @@ class _Callbacks:
     def due(
         self, event: CallbackEvent, ctx: Context, option: str = "", subject: str = ""
     ) -> Iterator[tuple[str, Callback, CallbackContext]]:
-        """The enabled callbacks of an event whose attribute named `option` lets `subject` through."""
+        """The enabled callbacks of an event whose attribute `option` lets `subject` through."""
         context = CallbackContext(event, ctx.agent_name)
         for owner, its_event, method in self.entries:
             names = getattr(owner, option, None)

@@ -27,7 +27,7 @@ from pipeline import (
 )
 from pipeline.formats.adk import from_llm_response, to_llm_response
 from pipeline.formats.gemini import from_content, to_content
-from pipeline.hosts.adk.turn import Asked, under_way, turn_holding, turn_of
+from pipeline.hosts.adk.turn import Asked, turn_holding, turn_of, under_way
 from pipeline.hosts.genai.model import (
     GeminiRequest,
     about_client,
@@ -72,7 +72,7 @@ def described(declared: Tool, native: Any) -> Tool:
 
 
 class _AdkRequest(GeminiRequest):
-    """ADK quotes other agents in the user's name. Layers see that as a model's, as on our runner."""
+    """ADK quotes other agents in the user's name. Layers see that as a model's words."""
 
     def __init__(self, given: LlmRequest, model: str, events: Sequence[Event]) -> None:
         self._events = events
@@ -158,8 +158,7 @@ class HookedLlm(BaseLlm):
             return _read(native).map(spelled), native
 
         with turn.calling(self.hooked, adk):
-            within = await turn.within(latest_question(whole.messages), None if answers else emit
-            )
+            within = await turn.within(latest_question(whole.messages), None if answers else emit)
             answer = await turn.host.model(
                 as_schema(whole, answers),
                 ask,

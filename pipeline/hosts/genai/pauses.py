@@ -1,4 +1,4 @@
-"""Turns that wait for a person. The SDK has no pauses, so each is kept as a session in the store."""
+"""Turns that wait for a person. The SDK has no pauses, so each is a session in the store."""
 
 import secrets
 from typing import Any
