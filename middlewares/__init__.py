@@ -8,6 +8,7 @@ from middlewares.cache import cache
 from middlewares.cassette import cassette
 from middlewares.check_args import check_args
 from middlewares.circuit_breaker import circuit_breaker
+from middlewares.compact import compact
 from middlewares.fallback import fallback
 from middlewares.guardrail import guardrail
 from middlewares.hide_tools import hide_tools
@@ -38,6 +39,7 @@ __all__ = [
     "cassette",
     "check_args",
     "circuit_breaker",
+    "compact",
     "fallback",
     "find_pii",
     "guardrail",

@@ -7,21 +7,20 @@ from typing import Any
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares._parts.calls import CANCELLED, ending, error_type, subject
-from middlewares._parts.options import (
-    check_type,
-    given,
-)
+from middlewares._parts.calls import CANCELLED, concealed, ending, error_type, subject
+from middlewares._parts.options import check_type, given
 from middlewares.pii.rewriting import FOR_OBSERVERS
 from pipeline import (
     AgentCall,
     Blocked,
     Context,
     Crashed,
+    Denied,
     Handler,
     Handoff,
     HookError,
     Layer,
+    LimitExceeded,
     Media,
     Message,
     ModelRequest,
@@ -47,9 +46,9 @@ def log(
 ) -> Layer[Any, Any]:
     """Log each call's start, and its end with the outcome and duration. It fits every stack.
 
-    List it first, so that it sees what the other layers refuse. Failures are logged at WARNING
-    or above. Messages, arguments and results are left out unless `contents` is true, and even
-    then whatever `find_pii` finds in them is redacted.
+    List it first, so that it sees what the other layers refuse. A refusal is logged with its
+    layer and reason, and a failure at WARNING or above. Messages, arguments and results are left
+    out unless `contents` is true. Even then, what `find_pii` finds or a layer hides is redacted.
     """
     out = logging.getLogger(logger) if isinstance(logger, str) else logger
     if not isinstance(out, logging.Logger | logging.LoggerAdapter):
@@ -77,11 +76,12 @@ def log(
     @describe("log", given(contents=contents), roles=["observer"])
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
+        if ctx.rehearsal:
+            return await next(ctx, payload)
         enabled = out.isEnabledFor(level)
         if enabled:
             event = "resumed" if ctx.resumed else "started"
-            text = f"{event}: {_shown(payload)}" if contents else event
-            write(level, ctx, payload, text, event=event)
+            write(level, ctx, payload, event, event=event)
         result, began = CANCELLED, perf_counter()
         try:
             result = await next(ctx, payload)
@@ -89,35 +89,54 @@ def log(
         finally:
             seconds, event = perf_counter() - began, ending(result)
             if enabled or event == "failed":
-                text = f"{event} in {seconds * 1000:.1f} ms{_details(result, event, contents)}"
+                refusal = _refusal(ctx, result)
+                text = f"{event} in {seconds * 1000:.1f} ms"
+                text += _details(ctx, result, refusal, contents)
+                if contents:  # Only now have the layers inside said what they hide.
+                    text += f", for {_shown(ctx, payload)}"
                 severity = failure_level if event == "failed" else level
-                write(severity, ctx, payload, text, event=event, seconds=seconds)
+                write(severity, ctx, payload, text, event=event, seconds=seconds, **refusal)
 
     return layer
 
 
-def _details(result: Outcome[Any], event: str, contents: bool) -> str:
+def _refusal(ctx: Context, result: Outcome[Any]) -> dict[str, str]:
+    """The layer and the reason, as `reply.refusals` has them, if this is a refusal."""
+    match result:
+        case Failure(Blocked() | Denied() | LimitExceeded() as failure):
+            reason = getattr(failure, "reason", "") or failure.message
+            return {"layer": failure.layer, "reason": _text(ctx, reason)}
+    return {}
+
+
+def _details(ctx: Context, result: Outcome[Any], refusal: dict[str, str], contents: bool) -> str:
     value = result.failure() if isinstance(result, Failure) else result.unwrap()
+    if refusal:
+        return f": {error_type(result)} by {refusal['layer']!r}: {refusal['reason']!r}"
     if contents or isinstance(value, Crashed):  # A crash's message holds no contents.
-        return f": {_shown(value)}"
-    return f": {error_type(result)}" if event == "failed" else ""
+        return f": {_shown(ctx, value)}"
+    return f": {error_type(result)}" if ending(result) == "failed" else ""
 
 
-def _shown(value: object) -> str:
+def _shown(ctx: Context, value: object) -> str:
     """What is new in a payload or a result, never the whole history, on one line."""
     match value:
         case ModelRequest(messages=messages) | Handoff(messages=messages):
-            return _shown(messages[-1] if messages else None)
+            return _shown(ctx, messages[-1] if messages else None)
         case AgentCall() | ModelResponse() | Reply():
-            return _shown(value.message)
+            return _shown(ctx, value.message)
         case Message():
-            return repr(Message(value.role, map(_bare, FOR_OBSERVERS.message(value).parts)))
+            parts = FOR_OBSERVERS.message(value).parts
+            return repr(Message(value.role, [_bare(concealed(ctx, part)) for part in parts]))
         case ToolCall() | ToolResult():
-            return repr(FOR_OBSERVERS.part(value))
+            return repr(concealed(ctx, FOR_OBSERVERS.part(value)))
         case HookError():
-            said = f"{value.message} {value.reason}" if isinstance(value, Blocked) else str(value)
-            return f"{type(value).__name__}({FOR_OBSERVERS.text(said.strip())!r})"
-    return FOR_OBSERVERS.text(repr(value))
+            return f"{type(value).__name__}({_text(ctx, str(value))!r})"
+    return _text(ctx, repr(value))
+
+
+def _text(ctx: Context, text: str) -> str:
+    return FOR_OBSERVERS.text(ctx.conceal(text))
 
 
 def _bare(part: Part) -> Part:

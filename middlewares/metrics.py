@@ -1,14 +1,13 @@
-"""Counts calls, failures, tokens and time, in this process."""
+"""Counts calls, failures, tokens, money and time, in this process."""
 
 from threading import Lock
 from time import perf_counter
 from typing import Any
 
 from attrs import frozen
-from returns.result import Success
 
-from middlewares._parts.calls import CANCELLED, ending, subject
-from pipeline import Context, Handler, Outcome, Usage, describe, streaming
+from middlewares._parts.calls import CANCELLED, Spending, ending, subject
+from pipeline import Context, Handler, Outcome, Usage, cost, describe, streaming
 
 __all__ = ["Metrics", "Stats", "metrics"]
 
@@ -22,6 +21,7 @@ class Stats:
 
     A call is counted when it ends, so one that pauses and resumes counts once. `failures` are
     faults and cancellations, and `refusals` are blocks and denials. Both are among `calls`.
+    `cost` is in US dollars, for the model calls with a known price. `unpriced` counts the rest.
     """
 
     calls: int = 0
@@ -32,6 +32,8 @@ class Stats:
     usage: Usage = _NO_USAGE
     seconds: float = 0.0
     max_seconds: float = 0.0
+    cost: float | None = None
+    unpriced: int = 0
 
     @property
     def mean_seconds(self) -> float:
@@ -48,6 +50,8 @@ class Stats:
             self.usage + other.usage,
             self.seconds + other.seconds,
             max(self.max_seconds, other.max_seconds),
+            other.cost if self.cost is None else self.cost + (other.cost or 0),
+            self.unpriced + other.unpriced,
         )
 
 
@@ -59,6 +63,7 @@ class Metrics:
     def __init__(self) -> None:
         self._totals: dict[str, dict[str, Stats]] = {}
         self._lock = Lock()  # One layer may serve the loops of several threads.
+        cost(_NO_USAGE, "")  # Loading the prices takes a while, which no run should wait for.
 
     def snapshot(self) -> dict[str, dict[str, Stats]]:
         """The totals so far, by hook point and then by name: `snapshot()["tool"]["pay"]`."""
@@ -68,20 +73,23 @@ class Metrics:
     @describe("metrics", roles=["observer"])
     @streaming  # type: ignore[arg-type]  # Its type does not allow for `self`.
     async def __call__(self, ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
+        if ctx.rehearsal:
+            return await next(ctx, payload)
         point, name = subject(ctx, payload)
-        result, earlier, began = CANCELLED, ctx.usage, perf_counter()
+        spending, result, began = Spending(), CANCELLED, perf_counter()
         try:
-            result = await next(ctx, payload)
+            inner = ctx.with_spend(spending) if point in ("run", "model") else ctx
+            result = await next(inner, payload)
             return result
         finally:
-            seconds, usage = perf_counter() - began, _NO_USAGE
-            if point == "run":
-                usage = _since(earlier, ctx.usage)
-            elif point == "model" and isinstance(result, Success):
-                # An agent's tokens are counted here, as parallel agents share one `ctx.usage`.
-                usage = result.unwrap().usage
-                self._add("agent", ctx.agent_name, Stats(usage=usage))
-            self._add(point, name, _one_call(ending(result), usage, seconds))
+            self._add(point, name, _one_call(ending(result), perf_counter() - began))
+            for usage, model in spending.settled(payload, result):
+                price = cost(usage, model)
+                spent = Stats(usage=usage, cost=price, unpriced=int(price is None))
+                is_own = point == "run" or model.model in (None, ctx.model)
+                self._add(point, name if is_own else model.asked, spent)
+                if point == "model":  # Counted here, so that a workflow's tokens count only once.
+                    self._add("agent", ctx.agent_name, spent)
 
     def _add(self, point: str, name: str, stats: Stats) -> None:
         with self._lock:
@@ -95,28 +103,19 @@ def metrics() -> Metrics:
     """Count calls, failures, tokens and time for each agent, model and tool. It fits every stack.
 
     Put one and the same layer on each stack that you want counted, and read its `snapshot()`.
-    The tokens of models and agents are counted on the `model` stack.
+    The tokens of models and agents are counted on the `model` stack. With `hookstack[prices]`, so
+    is their cost.
     """
     return Metrics()
 
 
-def _one_call(outcome: str, usage: Usage, seconds: float) -> Stats:
+def _one_call(outcome: str, seconds: float) -> Stats:
     return Stats(
         calls=int(outcome != "paused"),
         failures=int(outcome in ("failed", "cancelled")),
         refusals=int(outcome in ("blocked", "denied")),
         cache_hits=int(outcome == "cached"),
         pauses=int(outcome == "paused"),
-        usage=usage,
         seconds=seconds,
         max_seconds=seconds,
-    )
-
-
-def _since(earlier: Usage, now: Usage) -> Usage:
-    return Usage(
-        now.input_tokens - earlier.input_tokens,
-        now.output_tokens - earlier.output_tokens,
-        now.cached_tokens - earlier.cached_tokens,
-        now.cache_write_tokens - earlier.cache_write_tokens,
     )

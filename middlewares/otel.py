@@ -1,16 +1,11 @@
-"""Spans and metrics by the OpenTelemetry GenAI conventions, as of their version 1.41."""
+"""Spans and metrics by the OpenTelemetry GenAI conventions."""
 
 import json
 from time import perf_counter
 from typing import Any
 
-from returns.result import Success
-
-from middlewares._parts.calls import CANCELLED, ending, error_type, subject
-from middlewares._parts.options import (
-    check_type,
-    given,
-)
+from middlewares._parts.calls import CANCELLED, Spending, concealed, ending, error_type, subject
+from middlewares._parts.options import check_type, given
 from middlewares.pii.rewriting import FOR_OBSERVERS
 from pipeline import (
     AgentCall,
@@ -19,6 +14,7 @@ from pipeline import (
     Layer,
     Media,
     Message,
+    ModelName,
     ModelRequest,
     ModelResponse,
     Outcome,
@@ -27,7 +23,9 @@ from pipeline import (
     Thought,
     ToolCall,
     ToolResult,
+    Usage,
     describe,
+    require,
     streaming,
 )
 
@@ -42,7 +40,18 @@ _OPERATIONS = {
     "handoff": ("handoff", "hookstack.handoff.target"),
     "call": ("call", "hookstack.name"),
 }
-_PROVIDERS = {"Gemini": "gcp.gen_ai", "OpenAIChat": "openai", "Local": "transformers"}
+_DURATIONS = {
+    "run": "gen_ai.invoke_workflow.duration",
+    "agent": "gen_ai.invoke_agent.duration",
+    "model": "gen_ai.client.inference.duration",
+    "tool": "gen_ai.execute_tool.duration",
+}
+_TOKENS = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cached_tokens": "cache_read.input_tokens",
+    "cache_write_tokens": "cache_write.input_tokens",
+}
 _SETTINGS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -66,46 +75,32 @@ def otel(
     Args:
         tracer_provider: By default, OpenTelemetry's global one.
         meter_provider: Likewise.
-        provider_name: `gen_ai.provider.name`. By default it follows the agent's kind of model.
+        provider_name: `gen_ai.provider.name`. By default it is the `provider` of the model.
         contents: Whether spans hold messages, instructions, arguments and results. Whatever
-            `find_pii` finds in them is redacted.
+            `find_pii` finds in them, or a layer hides, is redacted.
     """
     check_type(bool, contents=contents)
-    try:
-        from opentelemetry import metrics, trace
-    except ModuleNotFoundError as error:
-        hint = 'otel needs an extra: pip install "hookstack[otel]"'
-        raise ModuleNotFoundError(hint, name=error.name) from None
-
+    trace = require("opentelemetry.trace", "otel")
     tracer = trace.get_tracer("hookstack", tracer_provider=tracer_provider)
-    meter = metrics.get_meter("hookstack", meter_provider=meter_provider)
-    durations = meter.create_histogram(
-        "gen_ai.client.operation.duration",
-        unit="s",
-        explicit_bucket_boundaries_advisory=[0.01 * 2**n for n in range(14)],
-    )
-    tokens = meter.create_histogram(
-        "gen_ai.client.token.usage",
-        unit="{token}",
-        explicit_bucket_boundaries_advisory=[4**n for n in range(14)],
-    )
+    metrics = require("opentelemetry.metrics", "otel")
+    instruments = _Instruments(metrics.get_meter("hookstack", meter_provider=meter_provider))
 
-    def measure(labels: dict[str, str], result: Outcome[Any], seconds: float) -> None:
-        durations.record(seconds, labels)
-        if isinstance(result, Success) and isinstance(response := result.unwrap(), ModelResponse):
-            usage = response.usage
-            if usage.total_tokens:
-                tokens.record(usage.input_tokens, labels | {"gen_ai.token.type": "input"})
-                tokens.record(usage.output_tokens, labels | {"gen_ai.token.type": "output"})
+    def about(model: ModelName) -> dict[str, str]:
+        return {
+            "gen_ai.provider.name": provider_name or _provider(model.model),
+            **({"gen_ai.response.model": str(model)} if model else {}),
+        }
 
     @describe("otel", given(contents=contents), roles=["observer"])
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
+        if ctx.rehearsal:
+            return await next(ctx, payload)
         point, name = subject(ctx, payload)
         operation, naming = _OPERATIONS[point]
         labels = {
             "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": provider_name or _provider(ctx),
+            "gen_ai.provider.name": provider_name or _provider(ctx.model),
             naming: name,
         }
         with tracer.start_as_current_span(
@@ -117,32 +112,81 @@ def otel(
         ) as span:
             if point == "tool" and ctx.tool is None and ctx.agents:
                 labels[naming] = "(unknown)"  # Made-up names must not each start a time series.
-            result, began = CANCELLED, perf_counter()
+            spending, result, began = Spending(), CANCELLED, perf_counter()
             try:
-                result = await next(ctx, payload)
+                result = await next(ctx.with_spend(spending) if point == "model" else ctx, payload)
                 return result
             finally:
                 seconds, outcome = perf_counter() - began, ending(result)
-                labels["hookstack.outcome"] = outcome
-                span.set_attribute("hookstack.outcome", outcome)
+                value, spends = result.value_or(None), spending.settled(payload, result)
+                ended = {"hookstack.outcome": outcome}
                 if outcome in ("failed", "cancelled"):
-                    labels["error.type"] = error_type(result)
-                    span.set_attribute("error.type", labels["error.type"])
+                    ended["error.type"] = error_type(result)
                     span.set_status(trace.StatusCode.ERROR)
-                value = result.value_or(None)
-                if isinstance(value, ModelResponse):
-                    span.set_attributes(_of_response(value))
+                if point == "model" and (answerer := _answerer(ctx, value, spends)) is not None:
+                    ended |= about(answerer)
+                    span.set_attributes(
+                        _of_answer(value, [own for own, by in spends if by == answerer])
+                    )
+                span.set_attributes(ended)
                 if contents and span.is_recording():
-                    span.set_attributes(_contents(payload, value))
+                    span.set_attributes(_contents(ctx, payload, value))
+                for usage, model in spends:
+                    instruments.spent(usage, labels | ended | about(model) | {naming: model.asked})
                 if outcome != "paused":  # It is counted once, when it is resumed and ends.
-                    measure(labels, result, seconds)
+                    instruments.took(point, seconds, labels | ended)
 
     return layer
 
 
-def _provider(ctx: Context) -> str:
-    model = getattr(ctx.agents.get(ctx.agent_name), "model", None)
-    return _PROVIDERS.get(type(model).__name__, "hookstack")
+class _Instruments:
+    """The conventions have renamed their metrics, and dashboards read both, so both are kept."""
+
+    def __init__(self, meter: Any) -> None:
+        def histogram(name: str, unit: str, bounds: list[float]) -> Any:
+            return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=bounds)
+
+        seconds, tokens = [0.01 * 2**n for n in range(14)], [4.0**n for n in range(14)]
+        self._duration = histogram("gen_ai.client.operation.duration", "s", seconds)
+        self._durations = {at: histogram(name, "s", seconds) for at, name in _DURATIONS.items()}
+        self._tokens = histogram("gen_ai.client.token.usage", "{token}", tokens)
+        self._per_call = {
+            side: histogram(f"gen_ai.client.inference.operation.{side}_tokens", "{token}", tokens)
+            for side in ("input", "output")
+        }
+        self._totals = {
+            field: meter.create_counter(f"gen_ai.client.inference.usage.{name}", "{token}")
+            for field, name in _TOKENS.items()
+        }
+
+    def took(self, point: str, seconds: float, labels: dict[str, str]) -> None:
+        self._duration.record(seconds, labels)
+        if point in self._durations:
+            self._durations[point].record(seconds, labels)
+
+    def spent(self, usage: Usage, labels: dict[str, str]) -> None:
+        for side, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+            self._tokens.record(count, labels | {"gen_ai.token.type": side})
+            self._per_call[side].record(count, labels)
+        for field, total in self._totals.items():
+            if count := getattr(usage, field):
+                total.add(count, labels)
+
+
+def _provider(model: object) -> str:
+    return name if isinstance(name := getattr(model, "provider", None), str) else "hookstack"
+
+
+def _answerer(
+    ctx: Context, value: object, spends: list[tuple[Usage, ModelName]]
+) -> ModelName | None:
+    """Who gave the response or, if there is none, spent the tokens. A judge may have spent some."""
+    spenders = [model for _, model in reversed(spends)]
+    if isinstance(value, ModelResponse):
+        named = (model for model in spenders if value.model in (model, ""))
+        return next(named, ModelName(value.model, model=ctx.model))
+    own = (model for model in spenders if model.model is ctx.model)
+    return next(own, spenders[0] if spenders else None)
 
 
 def _at_start(ctx: Context, payload: object) -> dict[str, Any]:
@@ -163,37 +207,43 @@ def _at_start(ctx: Context, payload: object) -> dict[str, Any]:
     return attributes
 
 
-def _of_response(response: ModelResponse) -> dict[str, Any]:
-    return {
-        "gen_ai.response.finish_reasons": [response.finish_reason],
-        "gen_ai.usage.input_tokens": response.usage.input_tokens,
-        "gen_ai.usage.output_tokens": response.usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": response.usage.cached_tokens,
+def _of_answer(value: object, usages: list[Usage]) -> dict[str, Any]:
+    usage = sum(usages, Usage())
+    attributes: dict[str, Any] = {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
     }
+    if isinstance(value, ModelResponse):
+        attributes["gen_ai.response.finish_reasons"] = [value.finish_reason]
+    return attributes
 
 
-def _contents(payload: object, value: object) -> dict[str, str]:
+def _contents(ctx: Context, payload: object, value: object) -> dict[str, str]:
     found: dict[str, object] = {}
     if isinstance(payload, ModelRequest):
-        found["gen_ai.input.messages"] = [_message(it) for it in payload.messages]
+        found["gen_ai.input.messages"] = [_message(ctx, said) for said in payload.messages]
         if payload.instructions:
-            found["gen_ai.system_instructions"] = [_part(FOR_OBSERVERS.text(payload.instructions))]
+            instructions = FOR_OBSERVERS.text(ctx.conceal(payload.instructions))
+            found["gen_ai.system_instructions"] = [_part(instructions)]
     elif isinstance(payload, AgentCall | Message):
         said = payload.message if isinstance(payload, AgentCall) else payload
-        found["gen_ai.input.messages"] = [_message(said)]
+        found["gen_ai.input.messages"] = [_message(ctx, said)]
     elif isinstance(payload, ToolCall):
-        found["gen_ai.tool.call.arguments"] = FOR_OBSERVERS.part(payload).args
+        found["gen_ai.tool.call.arguments"] = concealed(ctx, FOR_OBSERVERS.part(payload)).args
     if isinstance(value, ToolResult):
-        found["gen_ai.tool.call.result"] = FOR_OBSERVERS.part(value).value
+        found["gen_ai.tool.call.result"] = concealed(ctx, FOR_OBSERVERS.part(value)).value
     elif isinstance(value, ModelResponse | Reply) and any(value.message.parts):
         ended = {"finish_reason": getattr(value, "finish_reason", "stop")}
-        found["gen_ai.output.messages"] = [_message(value.message) | ended]
-    return {key: json.dumps(it, ensure_ascii=False) for key, it in found.items()}
+        found["gen_ai.output.messages"] = [_message(ctx, value.message) | ended]
+    return {key: json.dumps(data, ensure_ascii=False) for key, data in found.items()}
 
 
-def _message(message: Message) -> dict[str, object]:
+def _message(ctx: Context, message: Message) -> dict[str, object]:
     role = "assistant" if message.role == "model" else message.role
-    return {"role": role, "parts": [_part(part) for part in FOR_OBSERVERS.message(message).parts]}
+    parts = FOR_OBSERVERS.message(message).parts
+    return {"role": role, "parts": [_part(concealed(ctx, part)) for part in parts]}
 
 
 def _part(part: Part) -> dict[str, object]:

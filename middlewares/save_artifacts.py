@@ -1,6 +1,5 @@
 """Saves long replies as artifacts."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 from returns.result import Success
@@ -15,7 +14,7 @@ def save_artifacts(min_length: int = 500, *, name: str = "reply.txt") -> Layer[A
     """Save each reply of `min_length` characters or more as a new version of artifact `name`.
 
     The metadata has `agent_name`, `invocation_id`, `length` and `saved_at`. On the `run` stack it
-    saves what the user gets. Further in, outer layers have yet to redact or refuse the text.
+    saves what the user gets. On any stack, it saves nothing that an outer `redact` removes.
     """
     check_counts(min_length=min_length)
     if not isinstance(name, str) or not name.strip():
@@ -28,13 +27,14 @@ def save_artifacts(min_length: int = 500, *, name: str = "reply.txt") -> Layer[A
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
         result = await next(ctx, payload)
         if isinstance(result, Success) and len((reply := result.unwrap()).text) >= min_length:
+            text = ctx.redacted(reply.message).text
             metadata = {
                 "agent_name": getattr(reply, "agent_name", "") or ctx.agent_name,
                 "invocation_id": ctx.invocation_id,
-                "length": len(reply.text),
-                "saved_at": datetime.now(UTC).isoformat(),
+                "length": len(text),
+                "saved_at": ctx.now.isoformat(),
             }
-            await ctx.save_artifact(name, reply.text, metadata=metadata)
+            await ctx.save_artifact(name, text, metadata=metadata)
         return result
 
     return layer

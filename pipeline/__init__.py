@@ -13,8 +13,10 @@ from pipeline.runtime.models import Model, metered
 from pipeline.runtime.prices import cost
 from pipeline.runtime.services import CredentialStore
 from pipeline.runtime.tools import tool
+from pipeline.values.clock import now
 from pipeline.values.effects import Add, Append, Delete, Effect, Set
 from pipeline.values.events import Done, Event, ToolFinished, ToolStarted
+from pipeline.values.extras import require
 from pipeline.values.failures import (
     Blocked,
     Cancelled,
@@ -123,7 +125,9 @@ __all__ = [
     "incremental",
     "matches",
     "metered",
+    "now",
     "observe",
+    "require",
     "resolved",
     "streaming",
     "thaw",

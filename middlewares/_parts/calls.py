@@ -1,7 +1,8 @@
-"""One vocabulary for calls and for how they end."""
+"""One vocabulary for calls, for how they end and for what they spend."""
 
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from attrs import evolve
 from returns.result import Failure, Success
 
 from pipeline import (
@@ -12,13 +13,19 @@ from pipeline import (
     Denied,
     Handoff,
     Message,
+    ModelName,
     ModelRequest,
     ModelResponse,
     Outcome,
+    Part,
     Paused,
+    Thought,
     ToolCall,
     ToolResult,
+    Usage,
 )
+
+P = TypeVar("P", bound=Part)
 
 CANCELLED: Outcome[Any] = Failure(Cancelled("Cancelled."))  # Stands until `next` returns.
 _MAX_NAME = 128  # A model may make up a tool's name, of any length.
@@ -67,3 +74,32 @@ def ending(result: Outcome[Any]) -> str:
 def error_type(result: Outcome[Any]) -> str:
     """The kind of a failure. Its message may quote a user or a provider, and this cannot."""
     return "ToolError" if isinstance(result, Success) else type(result.failure()).__name__
+
+
+class Spending:
+    """A meter for `ctx.with_spend`, which keeps what each model call used."""
+
+    def __init__(self) -> None:
+        self._spends: list[tuple[Usage, ModelName]] = []
+
+    def __call__(self, usage: Usage, model: ModelName) -> None:
+        if usage.total_tokens:
+            self._spends.append((usage, model))
+
+    def settled(self, payload: object, result: Outcome[Any]) -> list[tuple[Usage, ModelName]]:
+        """Each call's usage and model. A layer may answer from a model that is not `metered`."""
+        if not self._spends and isinstance(response := result.value_or(None), ModelResponse):
+            self(response.usage, ModelName(response.model, getattr(payload, "model", "")))
+        return self._spends
+
+
+def concealed(ctx: Context, part: P) -> P:
+    """A part without credentials, or anything that a layer of this run hides."""
+    match part:
+        case str():
+            return cast(P, ctx.conceal(part))
+        case ToolCall():
+            return evolve(part, args=ToolResult(part.args).map_text(ctx.conceal).value)
+        case ToolResult() | Thought():
+            return cast(P, part.map_text(ctx.conceal))
+    return part

@@ -59,7 +59,7 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
             kind: type = type(payload)
             return await composed(kind)(ctx, payload)
 
-        wrapped.inner = getattr(handler, "inner", handler)  # type: ignore[attr-defined]
+        wrapped.innermost = getattr(handler, "innermost", handler)  # type: ignore[attr-defined]
         return wrapped
 
     async def __call__(self, ctx: Context, payload: P, next: Handler[P, R]) -> Outcome[R]:

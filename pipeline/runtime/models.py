@@ -25,7 +25,7 @@ class Route:
 
     def __init__(self, model: Any) -> None:
         self.name, self._model = name_of(model), model
-        self.model = getattr(model, "inner", model)  # Without the layers of a `Stack.wrap`.
+        self.model = getattr(model, "innermost", model)  # Without the layers of `Stack.wrap`.
         self._own: Model = model if is_async(model) else self._off_the_loop
         self._with_name = getattr(model, "with_name", None)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
 from pipeline.values import clock
-from pipeline.values.usage import Usage
+from pipeline.values.usage import ModelName, Usage
 
 
 def cost(usage: Usage, model: str, *, base_url: str = "") -> float | None:
@@ -16,10 +16,21 @@ def cost(usage: Usage, model: str, *, base_url: str = "") -> float | None:
 
     It is `None` if the price is not known, or `hookstack[prices]` is not installed. A long prompt
     can have a higher rate, so add up the costs of calls, not their usages. `base_url` picks the
-    seller of a model that several offer.
+    seller of a model that several offer. A meter's `ModelName` brings its own.
     """
     if not _installed():
         return None
+    names = [str(model)]
+    if isinstance(model, ModelName):
+        base_url = base_url or str(getattr(model.model, "base_url", "") or "")
+        names.append(model.asked)  # A provider may answer under a name that is not listed yet.
+    minute = clock.now() // 60 * 60
+    prices = (_listed(usage, name, base_url, minute) for name in names)
+    return next((price for price in prices if price is not None), None)
+
+
+@lru_cache(256)  # The library is slow, and several layers may price one call.
+def _listed(usage: Usage, model: str, base_url: str, time: float) -> float | None:
     import genai_prices
 
     tokens = genai_prices.Usage(
@@ -29,7 +40,7 @@ def cost(usage: Usage, model: str, *, base_url: str = "") -> float | None:
         cache_read_tokens=usage.cached_tokens,
         cache_write_tokens=usage.cache_write_tokens,
     )
-    when = datetime.fromtimestamp(clock.now(), UTC)
+    when = datetime.fromtimestamp(time, UTC)
     for name, seller in _listings(model, base_url):
         with suppress(LookupError, ValueError):
             price = genai_prices.calc_price(

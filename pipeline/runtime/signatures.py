@@ -71,8 +71,8 @@ def _hints(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> dict[
     return get_type_hints(holder, getattr(fn, "__globals__", namespace), include_extras=True)
 
 
-def read_signature(fn: Callable[..., Any], context: str = "ctx") -> Signature:
-    """What a model needs to call `fn`, and what checks the call."""
+def read_signature(fn: Callable[..., Any], context: str = "ctx", terse: bool = False) -> Signature:
+    """What a model needs to call `fn`, and what checks the call. If `terse`, as 0.1.0 worded it."""
     declared = inspect.signature(fn).parameters
     bound = fn.keywords if isinstance(fn, partial) else {}
     original = inspect.unwrap(fn.func if isinstance(fn, partial) else fn)
@@ -91,7 +91,7 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx") -> Signature:
         fields: dict[str, Any] = {}
         for slot, p in zip(names, parameters, strict=True):
             hint = hints.get(p.name, Any)
-            guidance = _guidance(hint, p.default, notes.get(p.name))
+            guidance = notes.get(p.name) if terse else _guidance(hint, p.default, notes.get(p.name))
             note: dict[str, Any] = {"description": guidance} if guidance else {}
             hint = Annotated[hint, Field(alias=p.name, **note)]
             fields[slot] = (hint, ... if p.default is p.empty else p.default)
@@ -129,7 +129,8 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx") -> Signature:
             typed |= {key: it for key, it in parsed.model_extra.items() if key not in reserved}
         return _shown(typed, given), typed
 
-    return Signature(_description(text, doc), schema, prepare, context in declared)
+    description = (doc.description or "").strip() if terse else _description(text, doc)
+    return Signature(description, schema, prepare, context in declared)
 
 
 def _guidance(hint: Any, default: object, note: str | None) -> str:

@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from inspect import signature
 from typing import Any
@@ -45,6 +45,23 @@ class _Function:
         if self.is_async:
             return self._invoke(args, ctx)  # type: ignore[no-any-return]
         return on_thread(partial(self._invoke, args), ctx, self.fn)
+
+    def as_first_released(self, tool: Tool) -> Tool:
+        """The tool as 0.1.0 described it to a model, which is in the keys of stored answers."""
+        full, terse = self._wordings
+        return evolve(
+            tool,
+            description=terse.description
+            if tool.description == full.description
+            else tool.description,
+            schema=terse.schema if tool.schema == full.schema else tool.schema,
+        )
+
+    @cached_property
+    def _wordings(self) -> tuple[Any, Any]:
+        from pipeline.runtime.signatures import read_signature
+
+        return read_signature(self.fn), read_signature(self.fn, terse=True)
 
     def _invoke(self, args: Mapping[str, Any], ctx: object) -> Any:
         return self.fn(**args, ctx=ctx) if self.takes_ctx else self.fn(**args)

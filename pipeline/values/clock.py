@@ -8,5 +8,5 @@ CLOCK: ContextVar[Callable[[], float]] = ContextVar("hookstack_clock", default=t
 
 
 def now() -> float:
-    """Seconds since the epoch."""
+    """Seconds since the epoch, by the clock of `ctx.now`."""
     return CLOCK.get()()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
+from weakref import ref
 
 from pipeline.values.messages import Message
 
@@ -16,16 +17,24 @@ class _Progress(NamedTuple):
     settled: int  # How many messages came before the turn that it is in.
 
 
+class _Owner:
+    """Lives as long as one fold does. Messages refer to it weakly, as they may outlast it."""
+
+
+_Memo = dict[ref[_Owner], _Progress]
+
+
 def incremental(step: Callable[[T, Message], T], initial: T) -> Callable[[Sequence[Message]], T]:
     """A function like `reduce(step, messages, initial)` that skips the messages it has seen.
 
     Make it once, in a middleware's factory. `step` must be pure, and must not change the value
     that it is given. Progress is kept on the messages, so it is freed with the conversation.
     """
+    owner = _Owner()
 
     def fold(messages: Sequence[Message]) -> T:
-        messages = tuple(messages)
-        done, found = _latest(fold, messages)
+        messages, key = tuple(messages), ref(owner)
+        done, found = _latest(key, messages)
         value, was_settled = (found.value, found.settled) if found else (initial, 0)
         if done == len(messages):
             return value
@@ -37,26 +46,33 @@ def incremental(step: Callable[[T, Message], T], initial: T) -> Callable[[Sequen
             value = step(value, messages[index])
         moved = settled != was_settled
         for outdated in messages[max(was_settled - moved, 0) : done]:
-            _memo(outdated).pop(fold, None)
+            _memo(outdated).pop(key, None)
         if moved:
-            _memo(messages[settled - 1])[fold] = _Progress(messages[: settled - 1], anchor, settled)
-        _memo(messages[-1])[fold] = _Progress(messages[:-1], value, settled)
+            _memo(messages[settled - 1])[key] = _Progress(messages[: settled - 1], anchor, settled)
+        _memo(messages[-1])[key] = _Progress(messages[:-1], value, settled)
         return value
 
     return fold
 
 
-def _latest(key: object, messages: tuple[Message, ...]) -> tuple[int, _Progress | None]:
+def _latest(key: ref[_Owner], messages: tuple[Message, ...]) -> tuple[int, _Progress | None]:
     for index in range(len(messages) - 1, -1, -1):
-        memo = getattr(messages[index], "_memo", None)
+        memo: _Memo | None = getattr(messages[index], "_memo", None)
+        if not memo:
+            continue
         # Messages are shared, so the comparison is mostly of pointers.
-        if memo and (progress := memo.get(key)) and progress.earlier == messages[:index]:
+        if (progress := memo.get(key)) and progress.earlier == messages[:index]:
             return index + 1, progress
+        for other in list(
+            memo
+        ):  # A new fold looks at every message, and so clears up after the old.
+            if other() is None:
+                memo.pop(other, None)
     return 0, None
 
 
-def _memo(message: Message) -> dict[object, _Progress]:
-    memo: dict[object, _Progress] | None = getattr(message, "_memo", None)
+def _memo(message: Message) -> _Memo:
+    memo: _Memo | None = getattr(message, "_memo", None)
     if memo is None:
         object.__setattr__(message, "_memo", memo := {})
     return memo

@@ -58,11 +58,3 @@ class Gate:
         await self.opened.wait()
         await asyncio.sleep(0)
         return Failure(self.failures.pop(0)) if self.failures else await fine(ctx, request)
-
-
-class Clock:
-    """Stands in for a module's clock. Make it before the layer."""
-
-    def __init__(self, monkeypatch, name):
-        self.now = 1000.0
-        monkeypatch.setattr(name, lambda: self.now)

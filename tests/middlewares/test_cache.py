@@ -5,18 +5,19 @@ from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from middlewares import cache, guardrail, instruct, log, redact
-from middlewares._parts.cache import keys
+from middlewares import cache, check_args, guardrail, instruct, log, redact
+from middlewares._parts import conversations
 from pipeline import (
     Agent,
     Blocked,
     Hooks,
-    HookWarning,
     Media,
     Message,
     ModelRequest,
     ModelResponse,
     Paused,
+    Runner,
+    Stack,
     Thought,
     Tool,
     ToolCall,
@@ -26,7 +27,7 @@ from pipeline import (
 )
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import ADDRESS, REQUEST, OneUser, assert_valid, drain, history, runner_for
-from tests.middlewares.calling import BUSY, CALL, Clock, asking
+from tests.middlewares.calling import BUSY, CALL, asking, fine
 
 
 def hits(layer, payload, **ids):
@@ -133,9 +134,66 @@ def test_no_two_splits_of_a_text_into_app_and_user_share_an_entry(text):
     assert not any(hits(layer, REQUEST, app=text[:cut], user_id=text[cut:]) for cut in cuts)
 
 
-def test_a_caller_with_no_user_id_passes_through():
+def test_with_no_user_entries_are_the_sessions():
     layer = cache()
-    assert [hits(layer, REQUEST, user_id="") for _ in range(2)] == [False, False]
+    seen = [hits(layer, REQUEST, user_id="", session_id=id) for id in "aab"]
+    assert seen == [False, True, False] and not hits(layer, REQUEST, user_id="a")
+
+
+async def test_callers_with_no_ids_share_nothing_and_leave_nothing(tmp_path):
+    ran = []
+
+    def search(q: str):
+        ran.append(q)
+
+    model = Scripted(CALL, CALL, "Done.", repeat=True)
+    hooks = Hooks(model=[cache(store=tmp_path)], tool=[cache(["search"], store=tmp_path)])
+    runner = Runner(Agent("a", model=model, tools=[search]), hooks=hooks)
+    for _ in range(2):
+        await runner.run("hi")
+    assert (len(model.requests), ran, list(tmp_path.iterdir())) == (6, ["x", "x"], [])
+
+
+@pytest.mark.parametrize("attribute", ["base_url", "fingerprint"])
+@pytest.mark.parametrize("wrap", [lambda model: model, Stack(log()).wrap], ids=["bare", "wrapped"])
+async def test_models_of_one_name_that_differ_have_their_own_entries(attribute, wrap):
+    layer, texts = cache(), []
+    for value in ["", "http://127.0.0.1:1", "http://127.0.0.1:2", "http://127.0.0.1:1"]:
+
+        async def model(ctx, request):
+            return await Scripted(f"{len(texts)}")(ctx, request)
+
+        setattr(model, attribute, value)
+        texts.append((await runner_for(wrap(model), model=[layer]).run("hi")).unwrap().text)
+    assert texts == ["0", "1", "2", "1"]
+
+
+def test_a_results_image_is_in_the_key():
+    def request(pixels):
+        result = ToolResult("See.", call_id="c1", media=Media("image/png", pixels))
+        return ModelRequest([Message.user("hi"), Message.model(CALL), Message.tool(result)])
+
+    layer = cache()
+    assert [hits(layer, request(pixels)) for pixels in (b"1", b"2", b"1")] == [False, False, True]
+
+
+def test_tools_are_named_by_pattern():
+    layer = cache([" Sea* "])
+    assert [hits(layer, call) for call in (CALL, CALL, *[ToolCall("pay")] * 2)] == [0, 1, 0, 0]
+
+
+def test_a_rewrite_that_the_key_would_miss_is_refused():
+    with pytest.raises(ValueError, match="List check_args before cache"):
+        Hooks(tool=[cache(["search"]), check_args("search", rewrite=lambda ctx, args: args)])
+
+
+async def test_a_rehearsal_neither_reads_nor_writes():
+    layer = cache()
+    probe(layer, REQUEST, "live")
+    rehearsed = Stack(layer).wrap(fine)
+    assert (await rehearsed(context().rehearsing(), REQUEST)).unwrap().text == "ok"
+    await rehearsed(context().rehearsing(), asking("new"))
+    assert not hits(layer, asking("new"))
 
 
 @pytest.mark.scenario(7)
@@ -164,6 +222,9 @@ def test_a_miss_streams_as_it_comes():
         ["half", BUSY],
         lambda ctx, request: 1 / 0,
         ModelResponse("cut o", finish_reason="length"),
+        ModelResponse("cut o", finish_reason="CONTINUATION"),
+        ModelResponse("cut o", finish_reason="model_length"),
+        ModelResponse(""),
         ToolCall("search", malformed='{"q": '),
     ],
 )
@@ -186,11 +247,10 @@ async def test_an_answer_that_misses_the_output_type_is_not_kept():
     assert len(model.requests) == 3
 
 
-def test_an_entry_expires_however_often_it_is_read(monkeypatch):
-    clock = Clock(monkeypatch, "middlewares._parts.cache.entries.monotonic")
+def test_an_entry_expires_however_often_it_is_read(time):
     layer, seen = cache(ttl=10), []
     for step in (0, 6, 3, 2):
-        clock.now += step
+        time.advance(step)
         seen.append(hits(layer, REQUEST))
     assert seen == [False, True, True, False]
 
@@ -213,7 +273,14 @@ def test_only_named_tools_are_cached_by_their_arguments_and_user():
 
 @pytest.mark.parametrize(
     ("answer", "kept"),
-    [(ToolResult(None), True), (ToolResult("No.", is_error=True), False), (ToolError(), False)],
+    [
+        (ToolResult(None), True),
+        (ToolResult("No.", is_error=True), False),
+        (ToolError(), False),
+        ({"isError": True}, False),
+        ({"error": "Down."}, False),
+        ({"error": None}, True),
+    ],
 )
 def test_an_empty_tool_result_is_kept_and_an_error_is_not(answer, kept):
     layer = cache(["search"])
@@ -238,15 +305,17 @@ async def test_parallel_calls_to_a_cached_tool_run_it_once_and_each_get_a_result
 async def test_a_turn_hashes_only_its_new_messages(monkeypatch):
     runner = runner_for(Scripted("yes", repeat=True), model=[cache()])
     await runner.run("first", history=[Message.user("old"), Message.model("older")] * 500)
-    hashed, meaning = [], keys._meaning
-    monkeypatch.setattr(keys, "_meaning", lambda *args: hashed.append(args[0]) or meaning(*args))
+    hashed, meaning = [], conversations._meaning
+    monkeypatch.setattr(
+        conversations, "_meaning", lambda *args: hashed.append(args[0]) or meaning(*args)
+    )
     await runner.run("second")
     assert hashed == ["yes", "second"]
 
 
 @pytest.mark.parametrize("inner", [guardrail(["hack"]), instruct(lambda ctx: "Be brief.")])
-def test_a_layer_that_a_hit_must_not_skip_is_flagged(inner):
-    with pytest.warns(HookWarning, match=f"List {inner.name} before cache"):
+def test_a_layer_that_a_hit_must_not_skip_is_refused(inner):
+    with pytest.raises(ValueError, match=f"List {inner.name} before cache"):
         Hooks(model=[cache(), inner])
 
 

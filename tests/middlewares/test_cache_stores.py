@@ -1,19 +1,33 @@
 import asyncio
 import json
 import pickle
+import shutil
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from middlewares import cache
-from pipeline import Media, Message, ModelRequest, ModelResponse, Thought, ToolCall, ToolResult
-from pipeline.testing import context, probe
-from tests.helpers import REQUEST
-from tests.middlewares.calling import CALL, Clock, Gate, asking, fine, passed, through
+from pipeline import (
+    Media,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Thought,
+    ToolCall,
+    ToolResult,
+    describe,
+    streaming,
+)
+from pipeline.testing import Scripted, clock, context, probe
+from tests.helpers import ADDRESS, REQUEST, runner_for
+from tests.middlewares.calling import CALL, Gate, asking, fine, passed, through
+from tests.middlewares.shop import shop
 
 VERSION_1 = Path(__file__).parent / "cache_v1.json"
+WRITTEN = json.loads((Path(__file__).parent / "written_by_0.1.0.json").read_text())
 FOLLOW_UP = ModelRequest(
     [
         Message.user("Où?", Media("image/png", b"\x89PNG")),
@@ -131,12 +145,11 @@ def test_redis_is_told_when_an_entry_expires(in_redis):
     assert 0 < in_redis.client.pttl(*in_redis.client.keys()) <= 100_000
 
 
-def test_a_folder_drops_what_has_expired(tmp_path, monkeypatch):
-    clock = Clock(monkeypatch, "middlewares._parts.cache.disk.time")
+def test_a_folder_drops_what_has_expired(tmp_path, time):
     layer = cache(store=tmp_path, ttl=10)
     probe(layer, asking("other"))
     probe(layer, REQUEST, "old")
-    clock.now += 11
+    time.advance(11)
     assert [probe(layer, REQUEST, it).result.unwrap().text for it in ("new", "newer")] == [
         "new"
     ] * 2
@@ -165,3 +178,107 @@ def test_a_file_that_is_no_database_is_reported_once_and_not_overwritten(tmp_pat
     assert [probe(layer, REQUEST, it).result.unwrap().text for it in "ab"] == ["a", "b"]
     assert file.read_text() == "My notes. " * 100
     assert len(caplog.records) == 1 and str(tmp_path) in caplog.text
+
+
+async def test_a_turn_that_0_1_0_cached_still_hits(place):
+    for key, entry in WRITTEN["cache"].items():
+        place.put(key, entry.encode())
+    runner, model = shop(place.store, ran := [])
+    assert (await runner.run("Any boots?", user_id="ann")).unwrap().text == "Three."
+    assert (ran, model.requests) == ([], [])
+
+    await runner.delete_user(user_id="ann")
+    assert place.entries() == {}
+
+
+async def test_the_counts_of_0_1_0_carry_over(in_redis, sqlite_url):
+    [(key, [called])] = WRITTEN["rate"].items()
+    in_redis.client.lpush(key, called)
+    runner, _ = shop(in_redis.store, [], sqlite_url)
+    with clock(datetime.fromtimestamp(float(called) + 1, UTC)) as time:
+        assert (await runner.run("Hi", user_id="ann", state=WRITTEN["state"])).unwrap()
+        assert (
+            await runner.run("Hi", user_id="ann", session_id="2")
+        ).failure().layer == "rate_limit"
+        time.advance(86400)
+        assert (await runner.run("Hi", user_id="ann")).failure().layer == "budget"
+    await runner.delete_user(user_id="ann")
+    assert in_redis.client.keys() == []
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("kept", ["in memory", "stored"])
+async def test_a_user_can_be_exported_and_deleted(place, kept, shared):
+    model = Scripted("Ann's secret.", "For Bob.", "Anew.")
+    store = place.store if kept == "stored" else None
+    runner = runner_for(model, model=[cache(store=store, shared=shared)])
+    await runner.run("Mine?", user_id="ann")
+    await runner.run("His?", user_id="bob")
+    exported = json.dumps((await runner.export_user(user_id="ann"))["layers"])
+    assert "Ann's secret." in exported and "Bob" not in exported
+
+    await runner.with_app("other").delete_user(user_id="bob")
+    await runner.delete_user(user_id="ann")
+    files = place.store.iterdir() if isinstance(place, InFolder) else ()
+    assert not any(b"secret" in file.read_bytes() for file in files)
+    assert (await runner.run("Mine?", user_id="ann")).unwrap().text == "Anew."
+    assert (await runner.run("His?", user_id="bob", session_id="2")).unwrap().text == "For Bob."
+
+
+@describe("scrub")
+@streaming
+async def scrub(ctx, payload, next):
+    def edit(content):
+        return content.map_text(lambda text: text.replace(ADDRESS, "[X]"))
+
+    return await next(ctx.with_redaction(edit), payload)
+
+
+@pytest.mark.parametrize(
+    ("point", "answer", "calls"),
+    [
+        ("run", f"Ask {ADDRESS}.", 1),
+        ("model", f"Ask {ADDRESS}.", 1),
+        ("run", ToolCall("mail", {"to": ADDRESS}), 2),
+    ],
+)
+async def test_what_an_outer_layer_removes_is_not_stored(place, point, answer, calls):
+    sent = []
+
+    def mail(to: str):
+        sent.append(to)
+        return ToolResult("Sent.", final=True)
+
+    model, layers = Scripted(answer, repeat=True), {"model": [cache(store=place.store)]}
+    layers[point] = [scrub, *layers.get(point, [])]
+    runner = runner_for(model, tools=[mail], **layers)
+    for session in "ab":
+        await runner.run("Who?", session_id=session)
+    assert len(model.requests) == calls and sent in ([], [ADDRESS] * 2)
+    assert ADDRESS not in repr(place.entries())
+
+
+def test_each_cache_goes_by_its_own_ttl_on_the_tests_clock(place, time):
+    short, long = (cache(store=place.store, ttl=ttl) for ttl in (10, 1000))
+    probe(long, REQUEST, "old")
+    time.advance(10)
+    assert not probe(long, REQUEST).reached
+    assert [probe(short, REQUEST, text).result.unwrap().text for text in "ab"] == ["a", "a"]
+
+
+def test_caches_in_one_folder_evict_only_their_own(tmp_path):
+    large, small = cache(store=tmp_path), cache(store=tmp_path, max_entries=2)
+    for number in range(5):
+        probe(large, asking(f"large {number}"))
+        probe(small, asking(f"small {number}"))
+    assert not any(probe(large, asking(f"large {number}")).reached for number in range(5))
+    assert not any(probe(small, asking(f"small {number}")).reached for number in (3, 4))
+    assert len(InFolder(tmp_path).entries()) == 7
+
+
+def test_removing_the_folder_empties_the_cache(tmp_path):
+    layer = cache(store=(folder := tmp_path / "cache"))
+    probe(layer, REQUEST, "old")
+    shutil.rmtree(folder)
+    assert probe(layer, REQUEST, "new").reached
+    assert probe(cache(store=folder), REQUEST).result.unwrap().text == "new"

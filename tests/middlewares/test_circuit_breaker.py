@@ -4,21 +4,17 @@ import pytest
 from attrs import evolve
 
 from middlewares import circuit_breaker
-from pipeline import Blocked, Crashed, Denied, ModelError, ModelResponse, Paused, ToolError
+from pipeline import Blocked, Crashed, Denied, ModelError, ModelResponse, Paused, Stack, ToolError
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import REQUEST, drain, history, results_in, runner_for
-from tests.middlewares.calling import BUSY, CALL, Clock, Gate, fine, through
+from tests.middlewares.calling import BUSY, CALL, Gate, fine, through
 
 
 @pytest.fixture(params=["memory", "redis"])
-def breaker(request, monkeypatch):
+def breaker(request, time):
     """A layer that opens after two faults, and a function that lets its 30 seconds pass."""
-    if request.param == "memory":
-        clock = Clock(monkeypatch, "middlewares._parts.circuits.monotonic")
-        return circuit_breaker(2), lambda: setattr(clock, "now", clock.now + 31)
-    url, redis = request.getfixturevalue("redis_url"), request.getfixturevalue("redis")
-    expire = "for _, key in ipairs(redis.call('keys', '*:open')) do redis.call('del', key) end"
-    return circuit_breaker(2, store=url), lambda: redis.execute(f'EVAL "{expire}" 0')
+    store = request.getfixturevalue("redis_url") if request.param == "redis" else None
+    return circuit_breaker(2, store=store), lambda: time.advance(30)
 
 
 def reaching(layer, *answers, payload=REQUEST):
@@ -30,7 +26,7 @@ def test_it_opens_after_faults_in_a_row_and_says_for_how_long(breaker):
     assert reaching(layer, BUSY, "ok", BUSY, BUSY, "ok") == [True, True, True, True, False]
     failure = probe(layer, REQUEST).result.failure()
     assert type(failure) is ModelError and not failure.retryable
-    assert 0 < failure.retry_after <= 30
+    assert failure.retry_after == 30
 
 
 def test_a_trial_that_fails_opens_it_again_and_one_that_works_closes_it(breaker):
@@ -108,3 +104,18 @@ async def test_the_model_is_told_of_a_tools_open_circuit_and_the_stream_goes_on(
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         circuit_breaker(**options)
+
+
+async def test_a_model_of_the_same_name_at_another_address_has_its_own_circuit():
+    layer, down, up = circuit_breaker(1), Scripted(BUSY), Scripted("ok")
+    down.base_url = "http://127.0.0.1:1"
+    await runner_for(down, model=[layer]).run("hi")
+    assert (await runner_for(up, model=[layer]).run("hi")).unwrap().text == "ok"
+
+
+async def test_a_rehearsal_opens_a_circuit_of_its_own(breaker):
+    layer, _ = breaker
+    call = Stack(layer).wrap(Scripted(BUSY, repeat=True))
+    failures = [(await call(context().rehearsing(), REQUEST)).failure() for _ in range(3)]
+    assert [failure.retryable for failure in failures] == [True, True, False]
+    assert probe(layer, REQUEST).reached

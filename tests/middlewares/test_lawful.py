@@ -32,6 +32,7 @@ BUILT_INS = {
         m.check_args("search", rewrite=lambda ctx, args: {**args, "safe": True}),
     ],
     "circuit_breaker": lambda: [m.circuit_breaker(1)],
+    "compact": lambda: [m.compact(saying("Notes."), 20)],
     "fallback": lambda: [m.fallback(saying("From the second model."))],
     "guardrail": lambda: [m.guardrail(["hack"]), m.guardrail(["hack"], on="both")],
     "hide_tools": lambda: [m.hide_tools({"search": ["admin"]})],

@@ -4,10 +4,23 @@ import re
 
 import pytest
 
-from middlewares import authorize, cache, guardrail, log, mask
-from pipeline import Agent, Crashed, Hooks, Message, ModelError, Paused, Set, ToolCall
+from middlewares import authorize, budget, cache, guardrail, log, mask
+from pipeline import (
+    Agent,
+    Crashed,
+    Denied,
+    Hooks,
+    Message,
+    ModelError,
+    Paused,
+    Set,
+    Stack,
+    ToolCall,
+    guard,
+)
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import ADDRESS, REQUEST, OneUser, drain, runner_for
+from tests.middlewares.calling import fine
 
 POINTS = ["run", "agent", "model", "tool", "handoff"]
 
@@ -35,8 +48,8 @@ def test_a_call_has_a_start_and_an_end_with_its_duration(caplog):
     start, end = caplog.records
     assert re.fullmatch(r"\[\w+\] tool 'pay' started", start.getMessage())
     assert re.fullmatch(r"\[\w+\] tool 'pay' ok in \d+\.\d ms", end.getMessage())
-    assert end.hookstack.items() >= {"user_id": "u1", "call_id": "c1", "name": "pay"}.items()
-    assert end.hookstack["seconds"] > 0
+    assert end.hookstack.items() >= {"user_id": "u1", "name": "pay"}.items()
+    assert end.hookstack["seconds"] > 0 and end.hookstack["call_id"]
 
 
 @pytest.mark.parametrize("contents", [False, True])
@@ -78,7 +91,7 @@ async def test_a_cancelled_call_ends_once(caplog):
 
 @pytest.mark.scenario(7)
 async def test_refusals_and_cache_hits_are_logged(caplog):
-    model = Scripted(ToolCall("echo"), "No.")
+    model = Scripted(ToolCall("echo", {"text": "x"}), "No.")
     layers = {"model": [log(), guardrail(["hack"]), cache()], "tool": [log(), authorize({})]}
     runner = runner_for(model, tools=[echo], **layers)
     for session, text in enumerate(["hack", "hi", "hi"]):
@@ -129,3 +142,32 @@ def test_it_writes_to_the_logger_given(caplog):
 def test_bad_options_are_refused(options):
     with pytest.raises(TypeError, match=next(iter(options))):
         log(**options)
+
+
+async def test_a_refusal_is_logged_with_the_layer_and_reason_of_the_reply(caplog):
+    async def secretive(ctx, call, next):
+        ctx.hide(lambda content: content.map_text(lambda text: text.replace("BK001", "[X]")))
+        return await next(ctx, call)
+
+    def closed(ctx, call):
+        return Denied(f"{call.args['text']} is closed.\nSorry.")
+
+    model = Scripted(ToolCall("echo", {"text": "BK001"}), "No.")
+    runner = runner_for(model, tools=[echo], tool=[log(contents=True), secretive, guard(closed)])
+    [verdict] = (await runner.run("hi")).unwrap().refusals
+    fields = caplog.records[-1].hookstack
+    assert (fields["layer"], fields["reason"]) == (verdict.layer, "[X] is closed.\nSorry.")
+    assert f"Denied by {verdict.layer!r}: {verdict.reason!r}" in caplog.text
+    assert "BK001" not in caplog.text
+
+
+async def test_a_limit_is_logged_with_its_layer(caplog):
+    runner = runner_for(fine, run=[log(), budget(calls=1, per="user")])
+    await runner.run("hi")
+    failure = (await runner.run("hi")).failure()
+    assert caplog.messages[-1].endswith(f"LimitExceeded by 'budget': {failure.message!r}")
+
+
+async def test_a_rehearsal_is_not_logged(caplog):
+    await Stack(log()).wrap(fine)(context().rehearsing(), REQUEST)
+    assert not caplog.records

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from returns.result import Failure
 
-from middlewares import Stats, cache, metrics
+from middlewares import Stats, cache, fallback, guardrail, metrics
 from pipeline import (
     Agent,
     Approve,
@@ -17,10 +17,11 @@ from pipeline import (
     ToolError,
     ToolResult,
     Usage,
+    cost,
     guard,
 )
 from pipeline.testing import Scripted, context, probe
-from tests.helpers import OneUser, drain, runner_for
+from tests.helpers import REQUEST, OneUser, drain, runner_for
 
 
 async def ping():
@@ -89,3 +90,35 @@ async def test_made_up_names_take_bounded_room():
     await asyncio.gather(*[call(ctx, ToolCall(f"t{n}")) for n in range(1100)])
     tools = layer.snapshot()["tool"]
     assert len(tools) == 1001 and tools["(other)"].calls == 100
+
+
+async def test_cost_goes_to_the_model_that_answered_even_if_it_is_then_blocked():
+    pytest.importorskip("genai_prices")
+    layer, usage = metrics(), Usage(1000, 100, 200)
+    spare = Scripted("fine", "hack", name="gpt-4o-mini", usage=usage)
+    layers = [layer, guardrail(["hack"], on="output"), fallback(spare)]
+    runner = runner_for(
+        Scripted(ModelError(), name="gpt-4o", repeat=True), run=[layer], model=layers
+    )
+    for _ in range(2):
+        await runner.run("hi")
+    totals = layer.snapshot()
+    costs = [
+        totals[point][name].cost
+        for point, name in [("model", "gpt-4o-mini"), ("agent", "a"), ("run", "a")]
+    ]
+    assert costs == [pytest.approx(2 * cost(usage, "gpt-4o-mini"))] * 3
+    assert (totals["model"]["gpt-4o"].calls, totals["model"]["gpt-4o"].cost) == (2, None)
+
+
+async def test_an_unknown_price_is_not_shown_as_free():
+    layer = metrics()
+    await runner_for(Scripted("ok", usage=Usage(5, 1)), model=[layer]).run("hi")
+    stats = layer.snapshot()["model"]["scripted"]
+    assert (stats.cost, stats.unpriced) == (None, 1)
+
+
+async def test_a_rehearsal_is_not_counted():
+    layer = metrics()
+    await Stack(layer).wrap(Scripted("ok"))(context().rehearsing(), REQUEST)
+    assert layer.snapshot() == {}

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from middlewares import cache, otel, retry
+from middlewares import cache, fallback, guardrail, otel, retry
 from pipeline import (
     Agent,
     Blocked,
@@ -13,13 +13,12 @@ from pipeline import (
     Message,
     ModelError,
     ModelRequest,
+    Stack,
     Thought,
     ToolCall,
     Usage,
-    guard,
-    models,
 )
-from pipeline.testing import Scripted, probe
+from pipeline.testing import Scripted, context, probe
 from tests.helpers import REQUEST, OneUser, drain, runner_for
 
 pytest.importorskip("opentelemetry.sdk")
@@ -143,12 +142,37 @@ async def test_attributes_follow_the_conventions_and_contents_are_opt_in(sdk, co
     assert [word in exported for word in words] == [contents] * 4
 
 
-@pytest.mark.parametrize(("kind", "provider"), [("Gemini", "gcp.gen_ai"), ("OpenAIChat", "openai")])
-async def test_the_provider_follows_the_agents_model(sdk, kind, provider):
-    pytest.importorskip("openai")
-    model = getattr(models, kind)("m", api_key="dummy", base_url="http://127.0.0.1:1")
-    await runner_for(model, model=[sdk.layer(), guard(lambda ctx, _: Blocked("no"))]).run("hi")
-    assert sdk.spans()[0].attributes["gen_ai.provider.name"] == provider
+def served_by(provider, name, answer, usage=Usage(7, 2, 3, 1)):  # noqa: B008
+    model = Scripted(answer, name=name, usage=usage)
+    model.provider = provider
+    return model
+
+
+async def test_after_a_fallback_it_names_the_model_that_answered(sdk):
+    down, spare = served_by("one", "down", ModelError(), Usage()), served_by("two", "spare", "ok")
+    await runner_for(down, model=[sdk.layer(), fallback(spare)]).run("hi")
+    expected = {"gen_ai.provider.name": "two", "gen_ai.response.model": "spare"}
+    span = dict(sdk.spans()[0].attributes)
+    assert span.items() >= (expected | {"gen_ai.request.model": "down"}).items()
+    assert span["gen_ai.usage.cache_creation.input_tokens"] == 1
+    counts = {"input": 7, "output": 2, "cache_read.input": 3, "cache_write.input": 1}
+    for kind, count in counts.items():
+        [point] = sdk.points(f"gen_ai.client.inference.usage.{kind}_tokens")
+        assert point.value == count and point.attributes.items() >= expected.items()
+    assert sdk.points("gen_ai.client.inference.duration")[0].count == 1
+
+
+async def test_a_blocked_answer_has_its_tokens(sdk):
+    layers = [sdk.layer(), guardrail(["hack"], on="output")]
+    await runner_for(served_by("one", "m", "hack"), model=layers).run("hi")
+    span = sdk.spans()[0].attributes
+    assert (span["hookstack.outcome"], span["gen_ai.usage.input_tokens"]) == ("blocked", 7)
+    assert sum(point.sum for point in sdk.points(gen_ai_metrics.GEN_AI_CLIENT_TOKEN_USAGE)) == 9
+
+
+async def test_a_rehearsal_makes_no_span(sdk):
+    await Stack(sdk.layer()).wrap(Scripted("ok"))(context().rehearsing(), REQUEST)
+    assert not sdk.spans()
 
 
 def test_contents_are_in_the_conventions_form_without_media_bytes(sdk):
@@ -221,7 +245,7 @@ def test_it_works_with_no_provider_set_up():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "opentelemetry", None)
+    monkeypatch.setitem(sys.modules, "opentelemetry.trace", None)
     with pytest.raises(ImportError, match=r"hookstack\[otel\]"):
         otel()
 

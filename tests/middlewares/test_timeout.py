@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from middlewares import retry, timeout
+from middlewares import circuit_breaker, retry, timeout
 from pipeline import LimitExceeded, Message, ModelError, Stack, TextChunk, ToolError, when
 from pipeline.testing import Scripted, probe
 from tests.helpers import REQUEST, assert_valid, drain, history, results_in, runner_for
@@ -129,3 +129,23 @@ async def test_an_outer_timeout_is_not_taken_for_an_inner_one():
 def test_it_takes_a_length_of_time(seconds):
     with pytest.raises(ValueError, match="seconds"):
         timeout(seconds)
+
+
+def test_a_tool_that_never_began_is_said_not_to_have_run():
+    seen = probe(Stack(timeout(SOON), lambda ctx, call, next: hang()), CALL)
+    assert "It was not run" in seen.result.failure().message and seen.result.failure().retryable
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+async def test_a_slow_reader_is_no_fault_of_the_model_but_a_stall_after_it_is(stalls):
+    async def model(ctx, request):
+        result = await Scripted(["a", "b", "c"])(ctx, request)
+        return await hang() if stalls else result
+
+    runner = runner_for(model, model=[retry(delay=0), circuit_breaker(1), timeout(0.1)])
+    async for event in runner.stream("hi"):
+        await asyncio.sleep(0.15 if isinstance(event, TextChunk) else 0)
+    if stalls:
+        assert "timed out" in event.result.failure().message
+    else:
+        assert event.result.unwrap().text == (await runner.run("hi")).unwrap().text == "abc"

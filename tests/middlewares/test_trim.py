@@ -1,9 +1,12 @@
+import gc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from middlewares import trim
-from pipeline import Media, Message, ModelRequest, ToolCall, ToolResult
+from pipeline import Agent, Hooks, Media, Message, ModelRequest, Runner, ToolCall, ToolResult
+from pipeline.stores import MemoryStore
 from pipeline.testing import Scripted, probe
 from tests.helpers import assert_valid, drain, history, runner_for
 
@@ -91,3 +94,38 @@ async def test_the_history_keeps_everything_and_each_message_is_counted_once():
 def test_bad_options_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=r"max_|count_tokens"):
         trim(**options)
+
+
+async def test_hooks_that_are_built_for_each_request_leave_nothing_on_the_messages():
+    agent, store = Agent("a", model=Scripted("ok", repeat=True)), MemoryStore()
+    gc.freeze()  # So that each collection below is quick.
+    try:
+        for _ in range(30):
+            runner = Runner(agent, hooks=Hooks(model=[trim(max_tokens=50)]), store=store)
+            await runner.run("hi", session_id="s")
+            gc.collect()
+    finally:
+        gc.unfreeze()
+    messages = await history(runner, session_id="s")
+    assert sum(len(getattr(message, "_memo", ())) for message in messages) <= 6
+
+
+async def test_a_result_that_cannot_be_written_fails_its_call_alone():
+    def power():
+        return {"n": [10**5000]}
+
+    model = Scripted(ToolCall("power"), "Too large.", "Hello.")
+    runner = runner_for(model, tools=[power], model=[trim(max_tokens=1000)])
+    assert [(await runner.run("hi")).unwrap().text for _ in range(2)] == ["Too large.", "Hello."]
+    assert model.requests[1].messages[-1].tool_results[0].is_error
+
+
+def test_a_results_images_count():
+    result = ToolResult("", media=[Media("image/png", b".")])
+    messages = [
+        Message.user("q"),
+        Message.model(ToolCall("t")),
+        Message.tool(result),
+        Message.user("next"),
+    ]
+    assert sent(trim(max_tokens=900), messages) == messages[3:]

@@ -1,78 +1,62 @@
 """What determines an answer. These keys are stored, so a change here empties every cache."""
 
-from hashlib import sha256
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
+from middlewares._parts.backend import caller
+from middlewares._parts.conversations import extended
 from middlewares._parts.digest import digest
-from pipeline import (
-    Context,
-    Media,
-    Message,
-    ModelRequest,
-    Part,
-    Thought,
-    Tool,
-    ToolCall,
-    ToolResult,
-    incremental,
-)
+from pipeline import Context, ModelRequest, Tool, ToolCall, incremental
 
-Key: TypeAlias = tuple[str | None, ...]
+Key: TypeAlias = tuple[object, ...]
 MAX_TOOLSETS = 64
 
 
-def key_of(ctx: Context, user_id: str | None, payload: ModelRequest | ToolCall) -> Key:
-    """The key of a call by this user, or by anyone if that is `None`."""
+def key_of(
+    ctx: Context, payload: ModelRequest | ToolCall, shared: bool, former: bool = False
+) -> Key:
+    """The key of a call or, if `former`, the one that 0.1.0 gave it.
+
+    That release knew a call by the arguments as the model wrote them, and told less of a tool.
+    """
+    whose = ctx.app, None if shared else caller(ctx), ctx.agent_name
     if isinstance(payload, ToolCall):
-        return ctx.app, user_id, ctx.agent_name, payload.name, digest(payload.args)
+        args = ctx.final.given if former and ctx.final else payload.args
+        return *whose, payload.name, digest(args)
     options = payload.output_schema, payload.settings, payload.provider_tools
+    address = str(getattr(ctx.model, "base_url", "") or "").rstrip("/")
+    fingerprint = getattr(ctx.model, "fingerprint", None)
     return (
-        ctx.app,
-        user_id,
-        ctx.agent_name,
+        *whose,
         payload.model,
         payload.instructions,
-        _toolset(payload.tools),
+        _toolset(payload.tools, _as_first_released if former else _as_offered),
         "" if options == (None, {}, []) else digest(*options),
         _conversation(payload.messages)[0],
+        *([digest(address, fingerprint)] if address or fingerprint else []),
     )
 
 
-def _meaning(part: Part, call_ids: list[str]) -> object:
-    """A part without its ids and signatures, which differ from turn to turn."""
-    if isinstance(part, str):
-        return part
-    if isinstance(part, ToolCall):
-        return "call", part.name, part.args, part.malformed
-    if isinstance(part, ToolResult):
-        answers = call_ids.index(part.call_id) if part.call_id in call_ids else None
-        return "result", answers, part.name, part.value, part.is_error
-    if isinstance(part, Thought):
-        return "thought", part.text
-    if isinstance(part, Media):
-        content = sha256(part.data).hexdigest()
-        return "media", part.mime_type, content, part.uri, part.name, part.provider
-    return "opaque", part.provider
+_conversation = incremental(extended, ("", list[str]()))
 
 
-def _extended(earlier: tuple[str, list[str]], message: Message) -> tuple[str, list[str]]:
-    """The digest of a conversation with one more message, and the ids of its latest calls."""
-    so_far, call_ids = earlier
-    parts = [_meaning(part, call_ids) for part in message.parts]
-    return digest(so_far, message.role, parts), [it.id for it in message.tool_calls] or call_ids
+def _as_offered(tool: Tool) -> tuple[Any, ...]:
+    return tool.name, tool.description, tool.schema
 
 
-_conversation = incremental(_extended, ("", list[str]()))
+def _as_first_released(tool: Tool) -> tuple[Any, ...]:
+    reword = getattr(tool.handler, "as_first_released", None)
+    return _as_offered(reword(tool) if reword else tool)
+
 
 # An agent offers the same tools in every request. Holding them keeps their ids from being reused.
-_toolsets: dict[tuple[int, ...], tuple[str, tuple[Tool, ...]]] = {}
+_toolsets: dict[tuple[object, ...], tuple[str, tuple[Tool, ...]]] = {}
 
 
-def _toolset(tools: tuple[Tool, ...]) -> str:
-    ids = tuple(map(id, tools))
+def _toolset(tools: tuple[Tool, ...], described: Callable[[Tool], object]) -> str:
+    ids = described, *map(id, tools)
     if (known := _toolsets.get(ids)) is None:
         if len(_toolsets) >= MAX_TOOLSETS:
             _toolsets.clear()
-        offered = digest(*[(tool.name, tool.description, tool.schema) for tool in tools])
-        known = _toolsets[ids] = offered, tools
+        known = _toolsets[ids] = digest(*map(described, tools)), tools
     return known[0]
