@@ -97,7 +97,7 @@ def cache(
             found = await flight.join() or await entries.get(key, former_key)
             if not isinstance(found, Miss) and _is_whole(found):
                 return Success(answer := found)
-            result = await next(ctx, payload)
+            result = await next(flight.watching(ctx), payload)
             if type(result) is Success and await _worth_keeping(payload, result.unwrap()):
                 answer = _for_replay(ctx, result.unwrap())
             if answer and found is not Miss.UNREADABLE:

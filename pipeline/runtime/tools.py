@@ -49,19 +49,16 @@ class _Function:
     def as_first_released(self, tool: Tool) -> Tool:
         """The tool as 0.1.0 described it to a model, which is in the keys of stored answers."""
         full, terse = self._wordings
-        return evolve(
-            tool,
-            description=terse.description
-            if tool.description == full.description
-            else tool.description,
-            schema=terse.schema if tool.schema == full.schema else tool.schema,
-        )
+        if tool.description == full.description:
+            tool = evolve(tool, description=terse.description)
+        return evolve(tool, schema=terse.schema) if tool.schema == full.schema else tool
 
     @cached_property
     def _wordings(self) -> tuple[Any, Any]:
         from pipeline.runtime.signatures import read_signature
 
-        return read_signature(self.fn), read_signature(self.fn, terse=True)
+        context = "ctx" if self.takes_ctx else ""
+        return read_signature(self.fn, context), read_signature(self.fn, context, terse=True)
 
     def _invoke(self, args: Mapping[str, Any], ctx: object) -> Any:
         return self.fn(**args, ctx=ctx) if self.takes_ctx else self.fn(**args)

@@ -99,3 +99,14 @@ async def test_a_caller_on_another_loop_waits_for_the_same_call():
     model.opened.set()
     assert passed(await asyncio.gather(leader, follower)) == 2
     assert model.calls == 1
+
+
+async def test_nobody_waits_long_for_another_callers_reader(monkeypatch):
+    monkeypatch.setattr(flights, "READER_PATIENCE", 0.01)
+    model = Scripted(["a", "b", "c"], repeat=True)
+    runner = runner_for(model, model=[cache(shared=True)])
+    await anext(unread := runner.stream("hi", user_id="slow"))
+    others = asyncio.gather(*[runner.run("hi", user_id=f"{number}") for number in range(5)])
+    assert passed(await asyncio.wait_for(others, flights.PATIENCE / 2)) == 5
+    assert len(model.requests) == 2
+    await unread.aclose()

@@ -26,6 +26,7 @@ VARIANTS = {
     "cache": [{}, {"tools": ["t"]}],
     "cassette": [{"path": "unused.json"}],
     "check_args": [{"tool": "t", "deny": {"x": [1]}}, {"tool": "t", "rewrite": lambda c, a: a}],
+    "compact": [{"model": MODEL}],
     "guardrail": [{"terms": ["x"], "on": on} for on in ("input", "output")],
     "hide_tools": [{"rules": {}}],
     "instruct": [{"fn": lambda state: None}],
@@ -94,7 +95,7 @@ async def test_the_recommended_order_has_every_layer_gives_no_warning_and_works(
     exec(PAGE.partition("```python\n")[2].partition("```")[0], example)
     hooks = example["hooks"]
     used = {layer.name for point in POINTS for layer in getattr(hooks, point)}
-    assert FACTORIES - used == {"cassette"}
+    assert FACTORIES - used == {"cassette", "compact"}
 
     async def search(query: str, limit: int):
         return query

@@ -1,7 +1,5 @@
 """The order check, with the real built-ins."""
 
-import warnings
-
 import pytest
 
 from middlewares import (
@@ -10,6 +8,7 @@ from middlewares import (
     authorize,
     cache,
     check_args,
+    compact,
     fallback,
     guardrail,
     hide_tools,
@@ -21,11 +20,9 @@ from middlewares import (
     trim,
     validate,
 )
-from pipeline import Agent, Hooks, HookWarning, Runner, before, fail_open, guard, when
+from pipeline import Agent, Hooks, Runner, before, fail_open, guard, when
 from pipeline.testing import Scripted
 from tests.helpers import runner_for
-
-pytestmark = pytest.mark.filterwarnings("error::pipeline.HookWarning")
 
 MODEL = Scripted()
 JUDGE, [MASK] = judge(MODEL, "Be kind."), mask().model
@@ -47,7 +44,8 @@ each_wrong_order = pytest.mark.parametrize(
     ("point", "outer", "inner"),
     [
         wrong("tool", cache(["search"]), BY_ROLE),
-        wrong("tool", cache(["search"]), RESTRICT),
+        wrong("tool", cache(["p*"]), RESTRICT),
+        wrong("tool", cache(["pay"]), REWRITE),
         wrong("model", cache(), GUARDRAIL),
         wrong("model", cache(), JUDGE),
         wrong("model", cache(), hide_tools({})),
@@ -55,15 +53,10 @@ each_wrong_order = pytest.mark.parametrize(
         wrong("model", JUDGE, MASK),
         wrong("model", fallback(MODEL), MASK),
         wrong("model", validate(), trim(9)),
+        wrong("model", compact(MODEL), MASK),
+        wrong("model", trim(9), compact(MODEL)),
         wrong("run", OUTPUT_GUARDRAIL, save_artifacts()),
-        rewritten(BY_ARGUMENTS),
-        rewritten(RESTRICT),
-        rewritten(RESTRICT, redact(on="input")),
-        rewritten(approval(["pay"])),
-        rewritten(audit(print)),
         rewritten(OUTPUT_GUARDRAIL),
-        rewritten(guard(lambda ctx, call: None)),
-        rewritten(BY_ARGUMENTS, before(lambda ctx, call: call)),
     ],
 )
 
@@ -73,36 +66,37 @@ def across(outer, inner):
 
 
 @each_wrong_order
-def test_a_dangerous_order_warns_once_with_the_fix(point, outer, inner):
-    with pytest.warns(HookWarning) as caught:
-        across(None, Hooks(**{point: [outer, inner]}))
-    [said] = [str(it.message) for it in caught]
+def test_a_dangerous_order_is_refused_with_the_cure_and_can_be_waived(point, outer, inner):
+    with pytest.raises(ValueError) as caught:
+        Hooks(**{point: [outer, inner]})
+    said, name = str(caught.value), f"{outer.name}-outside-{inner.name}"
     assert said.startswith(f"On the `{point}` stack, {outer.name} is outside {inner.name}: ")
-    assert said.endswith(f"List {inner.name} before {outer.name}.")
+    assert f"List {inner.name} before {outer.name}." in said and repr(name) in said
+    assert len(Hooks(**{point: [outer, inner]}, waive=[name]).stacks[point]) == 2
 
 
 @each_wrong_order
 def test_the_check_spans_runner_and_agent_and_the_fix_ends_it(point, outer, inner):
     outer, inner = Hooks(**{point: [outer]}), Hooks(**{point: [inner]})
-    with pytest.warns(HookWarning, match="is outside"):
+    with pytest.raises(ValueError, match="is outside"):
         across(outer, inner)
     across(inner, outer)
 
 
 def test_it_reaches_agents_below_the_root():
     child = Agent("child", model=MODEL, hooks=Hooks(model=[GUARDRAIL]))
-    with pytest.warns(HookWarning, match="cache is outside guardrail"):
+    with pytest.raises(ValueError, match="cache is outside guardrail"):
         Runner(Agent("root", model=MODEL, tools=[child]), hooks=Hooks(model=[cache()]))
 
 
 def test_it_sees_through_when_and_fail_open():
-    with pytest.warns(HookWarning, match="cache is outside guardrail"):
+    with pytest.raises(ValueError, match="cache is outside guardrail"):
         Hooks(model=[fail_open(cache()), when(lambda ctx, request: True, GUARDRAIL)])
 
 
 @pytest.mark.parametrize("point", ["run", "agent"])
 def test_a_judge_on_an_outer_stack_is_outside_mask(point):
-    with pytest.warns(HookWarning, match="judge is outside mask"):
+    with pytest.raises(ValueError, match="judge is outside mask"):
         across(mask(), Hooks(**{point: [JUDGE]}))
 
 
@@ -110,16 +104,19 @@ def test_a_judge_on_an_outer_stack_is_outside_mask(point):
     "layers",
     [
         {"tool": [BY_ROLE, REWRITE]},
+        {"tool": [BY_ARGUMENTS, RESTRICT, approval(["pay"]), audit(print), REWRITE]},
+        {"tool": [guard(lambda ctx, call: None), before(lambda ctx, call: call)]},
+        {"tool": [cache(["search"]), RESTRICT, REWRITE]},
+        {"model": [GUARDRAIL, MASK, compact(MODEL), trim(9), validate(), cache()]},
         {"tool": [GUARDRAIL, REWRITE]},
         {"model": [OUTPUT_GUARDRAIL, redact(on="both")]},
         {"run": [GUARDRAIL], "model": [cache()], "tool": [BY_ROLE]},
         {"run": [save_artifacts()], "model": [OUTPUT_GUARDRAIL]},
     ],
 )
-def test_a_safe_order_is_silent(layers):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        across(None, Hooks(**layers))
-    assert caught == []
+def test_a_safe_order_is_accepted(layers):
+    hooks = Hooks(**layers)
+    assert across(hooks, None).hooks is hooks
 
 
 @pytest.mark.parametrize(
@@ -132,10 +129,9 @@ def test_a_safe_order_is_silent(layers):
         lambda name: check_args(name, rewrite=lambda ctx, args: args),
     ],
 )
-@pytest.mark.filterwarnings("error::pipeline.HookWarning")
-def test_a_misspelt_tool_name_is_flagged(naming):
+def test_a_misspelt_tool_name_is_refused(naming):
     def pay(to: str): ...
 
     runner_for(Scripted(), tools=[pay], tool=[naming("pay")])
-    with pytest.warns(HookWarning, match="'pya', which is no tool. Did you mean 'pay'"):
+    with pytest.raises(ValueError, match=r"'pya', which is no tool.* Did you mean 'pay'"):
         runner_for(Scripted(), tools=[pay], tool=[naming("pya")])

@@ -2,14 +2,16 @@
 
 import asyncio
 from contextlib import suppress
+from time import monotonic
 from typing import Generic, TypeVar
 
 from middlewares._parts.cache.keys import Key
+from pipeline import Context, TextChunk
 
 T = TypeVar("T")
 
-# The leader may be held up for good, as by a stream that nobody reads. One follower replaces it.
-PATIENCE = 30.0  # Seconds.
+# One follower replaces a leader that has taken this long, or waited this long for its own reader.
+PATIENCE, READER_PATIENCE = 30.0, 0.5  # Seconds.
 # After this many leaders have failed, all go ahead, or they would fail one at a time.
 MAX_FAILURES = 3
 
@@ -20,12 +22,27 @@ class Flight(Generic[T]):
     There is no lock: the worst that a race between threads can do is to make a second call.
     """
 
-    __slots__ = ("_flights", "_followers", "_key", "_task")
+    __slots__ = ("_flights", "_followers", "_key", "_sending", "_task", "_waited")
 
     def __init__(self, flights: dict[Key, "Flight[T]"], key: Key) -> None:
         self._flights, self._key = flights, key
         self._task = asyncio.current_task()
         self._followers: list[asyncio.Future[T | None]] = []
+        self._waited, self._sending = 0.0, 0.0  # For the reader: how long so far, and since when.
+
+    def watching(self, ctx: Context) -> Context:
+        """The context for the leader's call, which lets followers see if its reader is slow."""
+
+        async def send(chunk: TextChunk) -> None:
+            self._sending = began = monotonic()
+            await ctx.send(chunk)
+            self._waited, self._sending = self._waited + monotonic() - began, 0
+
+        return ctx.with_send(send) if ctx.streaming else ctx
+
+    def _held_by_reader(self) -> bool:
+        since = self._sending
+        return self._waited + (since and monotonic() - since) > READER_PATIENCE
 
     async def join(self) -> T | None:
         """Another caller's value, or `None` if this one must get its own and then `land`."""
@@ -38,7 +55,9 @@ class Flight(Generic[T]):
             leader._followers.append(landing)
             if self._flights.get(self._key) is not leader:
                 continue  # It landed on another thread, and may have missed us.
-            await asyncio.wait([landing], timeout=PATIENCE)
+            deadline = monotonic() + PATIENCE
+            while not (landing.done() or leader._held_by_reader() or monotonic() > deadline):
+                await asyncio.wait([landing], timeout=min(PATIENCE, READER_PATIENCE))
             if landing.done():
                 if (value := landing.result()) is not None:
                     return value
