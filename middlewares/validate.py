@@ -1,6 +1,5 @@
 """Asks a model again until its answer fits a schema."""
 
-import re
 from typing import Any
 
 from attrs import evolve
@@ -20,11 +19,10 @@ from pipeline import (
     Outcome,
     Usage,
     describe,
+    unfenced,
 )
 
 __all__ = ["validate"]
-
-_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 
 
 def validate(schema: Any = None, *, attempts: int = 3) -> Layer[ModelRequest, ModelResponse]:
@@ -59,7 +57,7 @@ def validate(schema: Any = None, *, attempts: int = 3) -> Layer[ModelRequest, Mo
             usage += response.usage
             if response.message.tool_calls:
                 return Success(evolve(response, usage=usage))
-            answer = response.map_text(_unfenced)
+            answer = response.map_text(unfenced)
             if not (problems := "; ".join(find_problems(answer.text))):
                 return Success(evolve(answer, usage=usage))
             correction = Message.user(
@@ -70,7 +68,3 @@ def validate(schema: Any = None, *, attempts: int = 3) -> Layer[ModelRequest, Mo
         return Failure(ModelError(f"No answer fitted the schema in {attempts} tries: {problems}."))
 
     return layer
-
-
-def _unfenced(text: str) -> str:
-    return fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text

@@ -31,6 +31,7 @@ from pipeline.values.failures import (
     StoreError,
     ToolError,
 )
+from pipeline.values.fences import unfenced
 from pipeline.values.folds import incremental
 from pipeline.values.frozen import freeze, thaw
 from pipeline.values.messages import (
@@ -132,6 +133,7 @@ __all__ = [
     "streaming",
     "thaw",
     "tool",
+    "unfenced",
     "when",
     "wrapper",
 ]

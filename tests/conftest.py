@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, settings
 pytest_plugins = ["tests.servers"]
 
 # No test may find a real key or report anywhere.
-for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY", "OPENAI_API_KEY"):
+for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
     os.environ.pop(name, None)
+os.environ.pop("ANTHROPIC_AUTH_TOKEN", None)
 os.environ.update(LANGSMITH_TRACING="false", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 
 settings.register_profile(

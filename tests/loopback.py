@@ -90,7 +90,10 @@ class _Handler(BaseHTTPRequestHandler):
             if item is HANG or item is DROP:
                 self.close_connection = True
                 return
-            if data := item if isinstance(item, bytes) else framing % json.dumps(item).encode():
+            data = item if isinstance(item, bytes) else framing % json.dumps(item).encode()
+            if reply.events and isinstance(item, dict) and "type" in item:
+                data = b"event: %s\n%s" % (item["type"].encode(), data)
+            if data:
                 self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
 

@@ -81,6 +81,16 @@ def malformed(error: BaseException) -> ModelError:
     return ModelError(message, retryable=True)
 
 
+def broken_off() -> ModelError:
+    """The failure for an answer that stops short of its end."""
+    return ModelError("The model's answer was broken off.", retryable=True)
+
+
+def unnamed_call() -> ModelError:
+    """The failure for a tool call that has no name."""
+    return ModelError("The model began a tool call and named no tool.", retryable=True)
+
+
 def reported(
     status: object, body: Any, *, headers: Mapping[str, str] = EMPTY, keys: Iterable[str] = ()
 ) -> HookError:
@@ -89,6 +99,8 @@ def reported(
     codes = {str(error.get("code")), str(error.get("type"))}
     if blocks := codes & _BLOCKS:
         return Blocked(REFUSED, reason=min(blocks))
+    if "blocked by content filtering" in str(error.get("message")):  # Anthropic gives no code.
+        return Blocked(WITHHELD, reason="content_filter")
     code = next((n for n in (status, error.get("code")) if isinstance(n, int) and n >= 300), None)
     text = _explanation(error) if code != 401 else "Check the API key."  # It quotes part of it.
     for key in keys:
@@ -146,10 +158,10 @@ def _kinds(error: BaseException) -> set[str]:
 def _report(error: Any) -> tuple[object, Any] | None:
     """The status and the body, if the exception is a provider's own report."""
     kinds = _kinds(error)
-    if "APIError" in kinds and hasattr(error, "details"):  # google-genai
-        return getattr(error, "code", None), error.details
     if isinstance(getattr(error, "status_code", None), int):
         return error.status_code, getattr(error, "body", None)
+    if "APIError" in kinds and hasattr(error, "details") and not hasattr(error, "body"):  # Google
+        return getattr(error, "code", None), error.details
     if "APIError" in kinds and getattr(error, "body", None):  # openai, inside a stream
         return None, error.body
     if "HTTPStatusError" in kinds:

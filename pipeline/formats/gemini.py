@@ -6,18 +6,31 @@ our values have no field for, such as a signature, is kept as JSON in `provider[
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
 from attrs import evolve
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
+from pydantic.alias_generators import to_camel
 from returns.result import Failure, Success
 
 from pipeline.core.layer import Outcome
+from pipeline.formats.errors import REFUSED, WITHHELD, broken_off
+from pipeline.formats.history import (
+    NUDGE,
+    UNSIGNED,
+    Json,
+    each_once,
+    in_words,
+    kind_of,
+    relabelled,
+)
+from pipeline.formats.settings import snake_case
 from pipeline.values.failures import Blocked, HookError, ModelError, ToolError
-from pipeline.values.frozen import EMPTY, thaw
+from pipeline.values.frozen import EMPTY, FrozenDict, thaw
 from pipeline.values.messages import (
     Media,
     Message,
@@ -172,6 +185,87 @@ def _remembering(
     return recall
 
 
+# A history as it is sent
+
+_NUDGE = {"parts": [{"text": NUDGE}], "role": "user"}
+# A part that has only these is empty, or of a kind that the SDK did not know and so dropped.
+_TRIMMINGS = {
+    *("thought", "thought_signature", "part_metadata"),
+    *("video_metadata", "media_resolution", "media_processing"),
+}
+_NESTABLE = {"image/png", "image/jpeg", "image/webp", "application/pdf"}
+
+
+def to_history(request: ModelRequest, *, nests_media: bool) -> list[Json]:
+    """The JSON of the contents, in a form that Gemini takes. The user speaks first and last.
+
+    With `nests_media`, for Gemini 3 on, a tool's pictures go inside its result and not after it.
+    """
+    contents = (_nested if nests_media else _flat)(relabelled(request, "(?s).*"))
+    before = [_NUDGE] if not contents or contents[0].get("role") == "model" else []
+    after = [_NUDGE] if contents and contents[-1].get("role") == "model" else []
+    return [*before, *contents, *after]
+
+
+def _sendable(message: Message, nests_media: bool) -> Iterator[Json]:
+    readable: list[Part] = []
+    attached: list[Part] = []
+    for part in message.parts:
+        if isinstance(part, ToolResult):
+            inside = [each for each in part.media if nests_media and _is_nestable(each)]
+            if outside := [_readable(each) for each in part.media if each not in inside]:
+                attached += [f"Attached to the result of {part.name}:", *outside]
+            value = part.text if _has_ref(part.value) else part.value
+            shown = [Media(kind_of(each), each.data) for each in inside]
+            readable.append(evolve(part, value=value, media=shown))
+        elif isinstance(part, Media):
+            readable.append(_readable(part))
+        elif isinstance(part, Opaque):
+            readable += [part] if _says_something(part) else []
+        elif KEY in getattr(part, "provider", ()) or (part and not isinstance(part, Thought)):
+            readable.append(part)
+    for each in (evolve(message, parts=readable), Message("user", attached)):
+        content = to_content(each)
+        parts = content.parts or []
+        if first := next((part for part in parts if part.function_call), None):
+            first.thought_signature = first.thought_signature or UNSIGNED.encode()
+        if parts:  # It is frozen so that the SDK's deep copies of its config stop here.
+            yield FrozenDict(parts=[*map(_as_sent, parts)], **dump(content, exclude={"parts"}))
+
+
+def _says_something(part: Opaque) -> bool:
+    return bool(part.provider.get(KEY, EMPTY).keys() - _TRIMMINGS)
+
+
+def _is_nestable(media: Media) -> bool:
+    return bool(media.data) and kind_of(media) in _NESTABLE
+
+
+def _readable(media: Media) -> Media | str:
+    kind = kind_of(media)
+    known = kind.startswith(("image/", "audio/", "video/", "text/")) or kind == "application/pdf"
+    if "svg" in kind or not (media.uri or (known and media.data)):
+        return in_words(media)
+    # A sound's type may have its rate after a semicolon.
+    return media if kind.startswith("audio/") else evolve(media, mime_type=kind)
+
+
+def _has_ref(value: Any) -> bool:
+    """Gemini takes a "$ref" key in a result to name an attachment, and refuses it if none does."""
+    if isinstance(value, dict):
+        return "$ref" in value or any(map(_has_ref, value.values()))
+    return isinstance(value, list) and any(map(_has_ref, value))
+
+
+def _as_sent(part: types.Part) -> Json:
+    """The SDK spells a part's own fields in camel case, and leaves those inside them alone."""
+    return {to_camel(name): value for name, value in dump(part).items()}
+
+
+_nested = each_once(partial(_sendable, nests_media=True))
+_flat = each_once(partial(_sendable, nests_media=False))
+
+
 # Requests
 
 Config = types.GenerateContentConfig
@@ -221,8 +315,9 @@ def to_config(request: ModelRequest, like: Config | None = None) -> Config:
     like = like or Config()
     before = from_request("", (), like)
     changes: dict[str, Any] = {}
-    for name in Config.model_fields.keys() & {*request.settings, *before.settings}:
-        if (value := request.settings.get(name)) != before.settings.get(name):
+    settings = {snake_case(name): value for name, value in request.settings.items()}
+    for name in Config.model_fields.keys() & {*settings, *before.settings}:
+        if (value := settings.get(name)) != before.settings.get(name):
             changes[name] = getattr(Config.model_validate({name: thaw(value)}), name)
     if request.instructions != before.instructions:
         changes["system_instruction"] = request.instructions or None
@@ -361,21 +456,23 @@ def from_response(
         return Failure(evolve(failure, usage=usage))
     if sources := dump(candidate, include=_SOURCES):
         message = evolve(message, provider={**message.provider, **kept(sources)})
-    return Success(ModelResponse(message, usage, _FINISHES.get(finish, finish) or "stop"))
+    unfinished = "CONTINUATION" if getattr(candidate, "continuation_token", None) else "stop"
+    finish = _FINISHES.get(finish, finish) or unfinished
+    return Success(ModelResponse(message, usage, finish, model=response.model_version or ""))
 
 
 def _failure(response: Response, finish: str, message: Message, streamed: bool) -> HookError | None:
     if (feedback := response.prompt_feedback) and feedback.block_reason:
-        return Blocked(
-            "The model's provider refused this request.", reason=feedback.block_reason.value
-        )
+        return Blocked(REFUSED, reason=feedback.block_reason.value)
     if finish in _BLOCKS:
-        return Blocked("The model's provider withheld this answer.", reason=finish)
+        return Blocked(WITHHELD, reason=finish)
     if finish in _FAULTS:  # Its finish_message quotes output that no layer has seen.
         return ModelError(f"Gemini stopped with {finish}.", retryable=_FAULTS[finish])
     if streamed and not finish:
-        return ModelError("Gemini's answer was broken off.", retryable=True)
+        return broken_off()
     if message.text.strip() or any(isinstance(part, ToolCall | Media) for part in message.parts):
+        return None
+    if any(isinstance(part, Opaque) and _says_something(part) for part in message.parts):
         return None
     if finish == "MAX_TOKENS":
         return ModelError("Gemini ran out of tokens before it answered. Raise max_output_tokens.")

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pipeline.models.anthropic import Anthropic
     from pipeline.models.gemini import Gemini
     from pipeline.models.local import Local
-    from pipeline.models.openai_chat import OpenAIChat
+    from pipeline.models.openai import OpenAIChat, OpenAIResponses
 
-__all__ = ["Gemini", "Local", "OpenAIChat"]
-
-_MODULES = {"Gemini": "gemini", "Local": "local", "OpenAIChat": "openai_chat"}
+__all__ = ["Anthropic", "Gemini", "Local", "OpenAIChat", "OpenAIResponses"]
 
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    module = "openai" if name.startswith("OpenAI") else name.lower()
+    return getattr(import_module(f"{__name__}.{module}"), name)

@@ -1,38 +1,46 @@
 """What the built-in models share: streaming, the timeout, counting spend, and failing as values."""
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from copy import copy
-from functools import lru_cache
-from importlib.util import find_spec
 from math import inf
 from time import monotonic
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias
 
-from attrs import evolve
+from attrs import define, evolve
 from returns.result import Failure, Success
 
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
 from pipeline.values.failures import HookError, ModelError
-from pipeline.values.folds import incremental
-from pipeline.values.frozen import thaw
-from pipeline.values.messages import Message, TextChunk
+from pipeline.values.fences import is_json, unfenced
+from pipeline.values.messages import TextChunk, Thought
 from pipeline.values.payloads import ModelRequest, ModelResponse
 from pipeline.values.usage import NO_USAGE, Usage
 
-T = TypeVar("T")
-Pieces: TypeAlias = AsyncGenerator[str | Usage | ModelResponse, None]
-
-logger = logging.getLogger("pipeline.models")
+# New text as it comes, and last the response.
+Pieces: TypeAlias = AsyncGenerator[str | ModelResponse, None]
 
 TIMEOUT = 300.0
-# After a handoff the last message may be a model's, which providers refuse or take as a prefill.
-NUDGE = "Continue."
-_TOKEN_LIMITS = {"max_output_tokens", "max_completion_tokens", "max_new_tokens", "max_tokens"}
+
+
+@define
+class Bill:
+    """What one call has cost so far. A call can take several requests."""
+
+    model: str
+    usage: Usage = NO_USAGE
+    _earlier: Usage = NO_USAGE
+
+    def next_request(self) -> None:
+        """Count from here on in addition to what was noted."""
+        self._earlier = self.usage
+
+    def note(self, usage: Usage, model: str | None = None) -> None:
+        """Take the running total of the request that is under way, and who is answering it."""
+        self.usage, self.model = self._earlier + usage, model or self.model
 
 
 class BuiltIn(ABC):
@@ -48,6 +56,16 @@ class BuiltIn(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    @property
+    @abstractmethod
+    def provider(self) -> str:
+        """Whose API it speaks, as OpenTelemetry names it."""
+
+    @property
+    def base_url(self) -> str:
+        """Where calls go, or "" for the provider's own address."""
+        return ""
+
     def with_name(self, name: str) -> Self:
         """Another model of the same provider, with the same options and connections."""
         other = copy(self)
@@ -55,27 +73,21 @@ class BuiltIn(ABC):
         return other
 
     async def __call__(self, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
-        usage, patience = NO_USAGE, self.timeout or inf
+        bill, patience = Bill(self.name), self.timeout or inf
+        answer = self._answer(request, ctx.streaming, bill)
         try:
-            async with aclosing(self._answer(request, ctx.streaming)) as pieces:
+            async with aclosing(answer) as pieces:
                 while True:
                     started = monotonic()
                     piece = await self._next(pieces, patience)
                     patience -= monotonic() - started  # A slow reader's time does not count.
-                    match piece:
-                        case str():
-                            await ctx.send(TextChunk(piece))
-                        case Usage():
-                            usage = piece
-                        case ModelResponse():
-                            usage = piece.usage
-                            return Success(piece)
-                        case HookError():
-                            return Failure(evolve(piece, usage=usage))
+                    if not isinstance(piece, str):
+                        return self._outcome(piece, bill)
+                    await ctx.send(TextChunk(piece))
         finally:
-            ctx.spend(usage)  # What was blocked, broken off or cancelled is billed too.
+            ctx.spend(bill.usage, bill.model)  # What was blocked or cancelled is billed too.
 
-    async def _next(self, pieces: Pieces, seconds: float) -> object:
+    async def _next(self, pieces: Pieces, seconds: float) -> str | ModelResponse | HookError:
         try:
             async with asyncio.timeout(None if seconds == inf else seconds) as limit:
                 return await anext(pieces)
@@ -87,64 +99,51 @@ class BuiltIn(ABC):
             message = f"{self.name} did not finish within its `timeout` of {self.timeout:g} s."
             return ModelError(message, retryable=True)
 
-    def _response(self, message: Message, usage: Usage, finish: str) -> ModelResponse:
-        """The response, unless the message says and does nothing."""
-        if message.text.strip() or message.tool_calls:
-            return ModelResponse(message, usage, finish)
-        if finish == "length":
-            raise ModelError(f"{self.name} ran out of tokens before it answered. Allow it more.")
-        raise ModelError(f"{self.name} gave an empty answer.", retryable=True)
+    def _outcome(self, answer: ModelResponse | HookError, bill: Bill) -> Outcome[ModelResponse]:
+        if isinstance(answer, HookError):
+            failure = answer
+        elif answer.text.strip() or not all(
+            isinstance(part, str | Thought) for part in answer.message.parts
+        ):
+            return Success(evolve(answer, usage=bill.usage, model=bill.model))
+        elif answer.finish_reason == "length":
+            failure = ModelError(
+                f"{self.name} ran out of tokens before it answered. Allow it more."
+            )
+        else:
+            failure = ModelError(f"{self.name} gave an empty answer.", retryable=True)
+        return Failure(evolve(failure, usage=bill.usage))
 
     @abstractmethod
-    def _answer(self, request: ModelRequest, streamed: bool) -> Pieces:
-        """New text and the usage so far, as they come, and last the response. It may raise."""
+    def _answer(self, request: ModelRequest, streamed: bool, bill: Bill) -> Pieces:
+        """The answer, with its cost noted on `bill` as it grows. It may raise."""
 
     @abstractmethod
     def _explain(self, error: Exception) -> HookError:
         """The failure for what `_answer` raised."""
 
 
-def require(extra: str, *modules: str) -> None:
-    """Refuse to go on without an extra, which is not imported here."""
-    for name in modules:
-        if find_spec(name) is None:
-            message = f"This model needs {name}: pip install 'hookstack[{extra}]'"
-            raise ModuleNotFoundError(message, name=name)
+async def as_json(pieces: Pieces) -> Pieces:
+    """An answer that is to be JSON, without what a model wrote round it.
 
-
-def own_settings(settings: Mapping[str, Any], known: Container[str], limit: str) -> dict[str, Any]:
-    """The settings that a provider knows. The rest may be meant for another, such as a fallback.
-
-    A cap on output is never dropped: any provider's name for it becomes `limit`.
+    It streams only if it begins as an object or a list, as any other beginning may have to go.
     """
-    own: dict[str, Any] = {}
-    for name, value in settings.items():
-        if name in known:
-            own[name] = thaw(value)
-        elif name in _TOKEN_LIMITS:
-            own.setdefault(limit, value)
-        else:
-            _warn_once(name)
-    return own
+    start = ""
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if isinstance(piece, ModelResponse):
+                is_final = start.lstrip()[:1] in ("{", "[") or piece.message.tool_calls
+                yield piece if is_final else _bare(piece)
+            elif not start.strip():
+                start += piece
+                if start.lstrip()[:1] in ("{", "["):
+                    yield start
+            elif start.lstrip()[0] in "{[":
+                yield piece
 
 
-@lru_cache(256)
-def _warn_once(name: str) -> None:
-    logger.warning("The setting %r was left out for a model whose provider does not have it.", name)
-
-
-def each_once(convert: Callable[[Message], Iterable[T]]) -> Callable[[Sequence[Message]], list[T]]:
-    """A function that gives all that a history converts to, and converts only its new messages."""
-    linked: Callable[[Sequence[Message]], Any] = incremental(
-        lambda earlier, message: (earlier, list(convert(message))), ()
-    )
-
-    def converted(messages: Sequence[Message]) -> list[T]:
-        items: list[T] = []
-        link = linked(messages)
-        while link:
-            link, latest = link
-            items += reversed(latest)
-        return items[::-1]
-
-    return converted
+def _bare(response: ModelResponse) -> ModelResponse:
+    # A model that runs its provider's tools may talk between them.
+    texts = [part for part in response.message.parts if isinstance(part, str) and part.strip()]
+    found = next(filter(is_json, map(unfenced, [response.text, *texts[-1:]])), response.text)
+    return evolve(response, message=response.message.with_text(str(found)))

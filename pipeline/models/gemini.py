@@ -2,40 +2,47 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, suppress
+import re
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from attrs import evolve
 from google import genai
-from google.genai import errors, types
+from google.genai import types
 from pydantic import ValidationError
 from returns.result import Failure
 
-from pipeline.formats.errors import failure_of, malformed
 from pipeline.formats.gemini import (
     Config,
+    Response,
     from_response,
     is_withheld,
     merge,
     text_of,
     to_config,
+    to_history,
     usage_of,
 )
-from pipeline.models.base import TIMEOUT, BuiltIn, Pieces, own_settings
-from pipeline.models.gemini_history import history
-from pipeline.models.hosted import PerLoop, checked_key, checked_url
+from pipeline.formats.history import Json
+from pipeline.models.base import TIMEOUT, Bill, Pieces
+from pipeline.models.hosted import Endpoint, Hosted, PerLoop, checked_key, checked_url
 from pipeline.values.failures import HookError, ModelError
 from pipeline.values.payloads import ModelRequest
 
+_KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
+_SERVER_SIDE = ("google_search", "google_maps", "url_context", "file_search", "code_execution")
 
-class Gemini(BuiltIn):
+
+class Gemini(Hosted):
     """A model of the Gemini API or of Vertex AI. `settings` are those of `GenerateContentConfig`.
 
     Args:
         name: The model, such as "gemini-3.5-flash".
-        api_key: By default, `GOOGLE_API_KEY` or `GEMINI_API_KEY` as of the first call.
+        api_key: By default, `GOOGLE_API_KEY` or `GEMINI_API_KEY`, unless `base_url` is somebody
+            else's.
         base_url: A proxy's address, with no API version.
         vertexai: Whether to use Vertex AI. By default, if one of the next three is given or the
             SDK's environment variables say so.
@@ -45,6 +52,8 @@ class Gemini(BuiltIn):
         client: Your own `genai.Client`, in place of all of the above. It is never closed here.
         timeout: The most seconds that a call may take.
     """
+
+    _maker, _cap, _boxes = "gemini", "max_output_tokens", False
 
     def __init__(
         self,
@@ -59,40 +68,88 @@ class Gemini(BuiltIn):
         client: genai.Client | None = None,
         timeout: float | None = TIMEOUT,
     ) -> None:
-        super().__init__(name, timeout)
-        self._key, self._extra_body = checked_key(api_key), None
         cloud = {"project": project, "location": location, "credentials": credentials}
         if vertexai is None and any(cloud.values()):
             vertexai = True
+        self._extra_body = None
         if client is None:
-            connect = partial(_connect, self._key, checked_url(base_url), vertexai, cloud)
-            self._clients = PerLoop(connect)
+            key, url = checked_key(api_key), checked_url(base_url)
+            self._clients = PerLoop(partial(_connect, key, url, vertexai, cloud))
         elif not isinstance(client, genai.Client):
             raise TypeError(f"`client` takes a genai.Client, not {type(client).__name__}.")
         elif api_key or base_url or vertexai:
             raise ValueError("With `client`, set the key, the URL and Vertex on that client.")
         else:
-            inner = client._api_client  # The SDK has no public way to read either.
-            self._key, self._extra_body = inner.api_key, inner._http_options.extra_body
+            inner = client._api_client  # The SDK has no public way to read these.
+            key, url = inner.api_key or "", inner._http_options.base_url or ""
+            vertexai, self._extra_body = bool(client.vertexai), inner._http_options.extra_body
             self._clients = PerLoop(partial(_borrow, client))
+        self._vertexai, self._has_own_key = vertexai, bool(key or credentials or client)
+        super().__init__(name, timeout, _endpoint(key, url, vertexai), Config.model_fields)
 
-    async def _answer(self, request: ModelRequest, streamed: bool) -> Pieces:
-        models = (await self._clients.get()).aio.models
+    @property
+    def provider(self) -> str:
+        return "gcp.vertex_ai" if _is_vertex(self._vertexai) else "gcp.gemini"
+
+    @property
+    def _is_old(self) -> bool:
+        """Whether it is from before Gemini 3, which first let tools be mixed with other things."""
+        return bool(re.search(r"(^|/)(gemini-[12]\b|gemma)", self.name))
+
+    def _enforces(self, request: ModelRequest) -> bool:
+        return not (self._is_old and (request.tools or request.provider_tools))
+
+    def _body(self, request: ModelRequest) -> Json:
         config = _config(request)
-        for signed in (True, False):
-            call = self._call(config, history(request.messages, signed=signed))
-            try:
-                async with aclosing(_ask(models, call, streamed)) as pieces:
-                    async for piece in pieces:
-                        yield piece
-                return
-            except errors.ClientError as error:
-                # Those of another model or key would be refused on every later turn too.
-                if not (signed and _refuses_signatures(error)):
-                    raise
+        if config.http_options and config.http_options.base_url and not self._has_own_key:
+            raise ModelError("With a `base_url` in the setting `http_options`, pass `api_key`.")
+        if not (self._is_old or _is_vertex(self._vertexai)):
+            _allow_mixed_tools(config)
+        return {"config": config, "contents": to_history(request, nests_media=not self._is_old)}
 
-    def _call(self, config: Config, contents: list[Mapping[str, Any]]) -> dict[str, Any]:
-        """The SDK's arguments. It insists on some `contents`, which `extra_body` then replaces."""
+    async def _send(self, body: Json, streamed: bool, bill: Bill) -> Pieces:
+        models = (await self._clients.get()).aio.models
+        if streamed:
+            chunks, stream = [], await models.generate_content_stream(**self._call(**body))
+            try:
+                async for chunk in stream:
+                    chunks.append(chunk)
+                    if chunk.usage_metadata:
+                        bill.note(usage_of(chunk.usage_metadata), chunk.model_version)
+                    if not is_withheld(chunk):
+                        yield text_of(chunk)
+            finally:
+                await _hang_up(stream)
+            response = merge(chunks)
+        else:
+            response = await self._whole(models, body["config"], body["contents"], bill)
+        result = from_response(response, streamed=streamed)
+        if isinstance(result, Failure):
+            raise result.failure()
+        yield result.unwrap()
+
+    async def _whole(self, models: Any, config: Config, contents: Any, bill: Bill) -> Response:
+        """Follows continuations. The SDK would too, but it loses the count if one of them fails."""
+        hops: list[Response] = []
+        changes: Json = {"automatic_continuation": False}
+        while True:
+            bill.next_request()
+            call = self._call(config.model_copy(update=changes), contents)
+            hops.append(hop := await models.generate_content(**call))
+            bill.note(usage_of(hop.usage_metadata), hop.model_version)
+            candidate = (hop.candidates or [types.Candidate()])[0]
+            token = getattr(candidate, "continuation_token", None)
+            if (
+                candidate.finish_reason not in (None, "CONTINUATION")
+                or token in (None, changes.get("continuation_token"))
+                or config.automatic_continuation is False
+            ):
+                return merge(hops) if hops[1:] else hop
+            changes["continuation_token"] = token
+
+    def _call(self, config: Config, contents: list[Json]) -> Json:
+        """The SDK's arguments. It would check and convert all `contents` again on every call, so
+        it is given the last, and `extra_body` then replaces that."""
         options = config.http_options or types.HttpOptions()
         theirs = self._extra_body if options.extra_body is None else options.extra_body
         options = options.model_copy(
@@ -107,30 +164,7 @@ class Gemini(BuiltIn):
     def _explain(self, error: Exception) -> HookError:
         if type(error) is ValueError:  # The SDK's checks of a request. Parsers raise subclasses.
             return ModelError(f"google-genai refused the request: {error}")
-        key = self._key or _key_from_environment()
-        return failure_of(error, key=key, otherwise=malformed(error))
-
-
-async def _ask(models: Any, call: dict[str, Any], streamed: bool) -> Pieces:
-    if streamed:
-        chunks, stream = [], await models.generate_content_stream(**call)
-        try:
-            async for chunk in stream:
-                chunks.append(chunk)
-                if chunk.usage_metadata:
-                    yield usage_of(chunk.usage_metadata)
-                if not is_withheld(chunk):
-                    yield text_of(chunk)
-        finally:
-            await _hang_up(stream)
-        response = merge(chunks)
-    else:
-        response = await models.generate_content(**call)
-    yield usage_of(response.usage_metadata)
-    result = from_response(response, streamed=streamed)
-    if isinstance(result, Failure):
-        raise result.failure()
-    yield result.unwrap()
+        return super()._explain(error)
 
 
 async def _hang_up(stream: AsyncIterator[object]) -> None:
@@ -141,22 +175,43 @@ async def _hang_up(stream: AsyncIterator[object]) -> None:
                 pass
 
 
+def _is_vertex(given: bool | None) -> bool:
+    switch = os.getenv("GOOGLE_GENAI_USE_ENTERPRISE", os.getenv("GOOGLE_GENAI_USE_VERTEXAI"))
+    return str(switch).lower() in ("true", "1") if given is None else given
+
+
+def _endpoint(key: str, url: str, vertexai: bool | None) -> Endpoint:
+    if not _is_vertex(vertexai):
+        own = "https://generativelanguage.googleapis.com"
+        return Endpoint(key, url, _KEYS, "GOOGLE_GEMINI_BASE_URL", own)
+    is_regional = re.fullmatch(
+        r"([\w-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com", urlsplit(url).netloc
+    )
+    own = url if is_regional else "https://aiplatform.googleapis.com"
+    return Endpoint(key, url, _KEYS, "GOOGLE_VERTEX_BASE_URL", own)
+
+
 async def _connect(
-    key: str | None, base_url: str | None, vertexai: bool | None, cloud: dict[str, Any]
+    key: str, url: str, vertexai: bool | None, cloud: Json
 ) -> AsyncIterator[genai.Client]:
-    if vertexai is None:
-        switch = os.getenv("GOOGLE_GENAI_USE_ENTERPRISE", os.getenv("GOOGLE_GENAI_USE_VERTEXAI"))
-        vertexai = str(switch).lower() in ("true", "1")
-    if not (vertexai or key or _key_from_environment()):
-        raise ModelError("Gemini needs a key. Pass `api_key`, or set GEMINI_API_KEY.")
+    vertexai = _is_vertex(vertexai)
+    endpoint = _endpoint(key, url, vertexai)
+    if not (endpoint.key or vertexai):
+        raise ModelError(f"Gemini needs a key. {endpoint.advice}")
+    if not (key or cloud["credentials"] or endpoint.is_the_environments):
+        raise ModelError(
+            "Pass `credentials` or `api_key`. The default credentials go only to Google, or to the "
+            f"address in {endpoint.url_variable}."
+        )
     options = types.HttpOptions(
-        base_url=base_url,
+        base_url=url or None,
         # The SDK's default, v1, lacks the "-latest" aliases and the newest features.
         api_version=None if vertexai or os.getenv("GOOGLE_GENAI_API_VERSION") else "v1beta",
         # Retrying is a layer's job. Without this, the SDK does some of its own under aiohttp.
         retry_options=types.HttpRetryOptions(attempts=1),
     )
-    with genai.Client(api_key=key, vertexai=vertexai, http_options=options, **cloud) as client:
+    client = genai.Client(api_key=key or None, vertexai=vertexai, http_options=options, **cloud)
+    with client:
         async with client.aio:
             yield client
 
@@ -165,19 +220,21 @@ async def _borrow(client: genai.Client) -> AsyncIterator[genai.Client]:
     yield client
 
 
-def _key_from_environment() -> str:
-    return (os.getenv("GOOGLE_API_KEY") or os.getenv("GEMINI_API_KEY") or "").strip()
-
-
 def _config(request: ModelRequest) -> Config:
-    settings = own_settings(request.settings, Config.model_fields, "max_output_tokens")
-    settings["automatic_function_calling"] = {"disable": True}
+    settings = {**request.settings, "automatic_function_calling": {"disable": True}}
     try:
         return to_config(evolve(request, settings=settings))
     except ValidationError as error:  # Its own message quotes the values.
-        fields = sorted({".".join(map(str, it["loc"])) for it in error.errors()})
+        fields = sorted({".".join(map(str, problem["loc"])) for problem in error.errors()})
         raise ModelError(f"Gemini cannot take what was given for {', '.join(fields)}.") from None
 
 
-def _refuses_signatures(error: errors.ClientError) -> bool:
-    return error.code == 400 and "signature" in str(error.message).lower()
+def _allow_mixed_tools(config: Config) -> None:
+    """Gemini takes its own tools beside functions only if it may show its calls of them."""
+    tools = [tool for tool in config.tools or () if isinstance(tool, types.Tool)]
+    if any(tool.function_declarations for tool in tools) and any(
+        getattr(tool, name) is not None for tool in tools for name in _SERVER_SIDE
+    ):
+        config.tool_config = config.tool_config or types.ToolConfig()
+        if config.tool_config.include_server_side_tool_invocations is None:
+            config.tool_config.include_server_side_tool_invocations = True

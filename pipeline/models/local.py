@@ -3,19 +3,22 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self
 
 from returns.result import Failure
 
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
-from pipeline.models.base import TIMEOUT, BuiltIn, Pieces, each_once, require
-from pipeline.models.chat_format import declaration, framed, to_chat
+from pipeline.formats.chat import declaration, to_messages
+from pipeline.formats.schemas import prompted
+from pipeline.formats.settings import own_tools
+from pipeline.models.base import TIMEOUT, Bill, BuiltIn, Pieces, as_json
 from pipeline.models.local_markup import message_in, settled, text_in
+from pipeline.values.extras import require
 from pipeline.values.failures import ModelError
-from pipeline.values.frozen import as_text
 from pipeline.values.payloads import ModelRequest, ModelResponse
-from pipeline.values.usage import NO_USAGE, Usage
+from pipeline.values.usage import Usage
 
 if TYPE_CHECKING:
     from pipeline.models.local_engine import Engine
@@ -24,7 +27,6 @@ _engines: dict[tuple[str, str], "Engine"] = {}
 _loading = threading.Lock()
 # One generation already uses every core, so calls take turns.
 _worker = ThreadPoolExecutor(1, "hookstack-local")
-_chat = each_once(to_chat)
 
 
 class Local(BuiltIn):
@@ -38,6 +40,8 @@ class Local(BuiltIn):
         timeout: The most seconds that a call may take, not counting the download and loading.
     """
 
+    provider = "transformers"
+
     def __init__(
         self,
         name: str = "ibm-granite/granite-4.0-350m",
@@ -46,7 +50,9 @@ class Local(BuiltIn):
         timeout: float | None = TIMEOUT,
     ) -> None:
         super().__init__(name, timeout)
-        require("local", "torch", "transformers")
+        for module in ("torch", "transformers"):
+            if find_spec(module) is None:  # They take seconds to import, so `load` does that.
+                require(module, "local")
         self._device = device
 
     def load(self) -> Self:
@@ -73,9 +79,12 @@ class Local(BuiltIn):
                 return Failure(failure)
         return await super().__call__(ctx, request)
 
-    async def _answer(self, request: ModelRequest, streamed: bool) -> Pieces:
-        if request.provider_tools:
-            raise ModelError("A local model has no provider to run `provider_tools`.")
+    def _answer(self, request: ModelRequest, streamed: bool, bill: Bill) -> Pieces:
+        pieces = self._generate(prompted(request), streamed, bill)
+        return pieces if request.output_schema is None else as_json(pieces)
+
+    async def _generate(self, request: ModelRequest, streamed: bool, bill: Bill) -> Pieces:
+        own_tools(request.provider_tools, self.provider)  # There are none, which this logs.
         loop, abandoned = asyncio.get_running_loop(), threading.Event()
         # Generation runs ahead of a slow reader, who would otherwise hold up every other call.
         progress = asyncio.Queue[tuple[str, Usage] | None]()
@@ -85,16 +94,16 @@ class Local(BuiltIn):
                 loop.call_soon_threadsafe(progress.put_nowait, (written, usage))
             return not abandoned.is_set()
 
-        chat = framed(_instructions(request), _chat(request.messages))
+        chat = to_messages(request)
         tools = [declaration(tool) for tool in request.tools]
         generate = _engines[self.name, self._device].generate
         job = loop.run_in_executor(_worker, generate, chat, tools, request.settings, go_on)
         job.add_done_callback(lambda _: progress.put_nowait(None))
-        written, usage, sent = "", NO_USAGE, 0
+        written, sent = "", 0
         try:
             while step := await progress.get():
                 written, usage = step
-                yield usage
+                bill.note(usage)
                 if streamed and (new := text_in(settled(written))[sent:]):
                     sent += len(new)
                     yield new
@@ -103,17 +112,8 @@ class Local(BuiltIn):
             abandoned.set()
             job.cancel()
         message = message_in(settled(written) if finish == "length" else written)
-        yield self._response(message, usage, finish)
+        yield ModelResponse(message, finish_reason=finish)
 
     def _explain(self, error: Exception) -> ModelError:
         message = f"{self.name} raised {type(error).__name__}. See this failure's `cause`."
         return ModelError(message, cause=error)
-
-
-def _instructions(request: ModelRequest) -> str:
-    if request.output_schema is None:
-        return request.instructions
-    return (
-        f"{request.instructions}\n\nGive your final answer as JSON alone, with no code fence. It "
-        f"must fit this schema:\n{as_text(request.output_schema)}"
-    ).lstrip()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from pipeline.models.base import own_settings
-from pipeline.models.chat_format import Json, well_formed
+from pipeline.formats.history import Json, well_formed
+from pipeline.formats.settings import own_settings
 from pipeline.values.failures import ModelError
 from pipeline.values.frozen import map_strings
 from pipeline.values.usage import Usage

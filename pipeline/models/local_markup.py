@@ -3,8 +3,8 @@
 import json
 import re
 
-from pipeline.models.chat_format import call_of
-from pipeline.values.failures import ModelError
+from pipeline.formats.errors import unnamed_call
+from pipeline.formats.history import call_of
 from pipeline.values.messages import Message, Part, Thought, ToolCall
 
 _STRING = r'"(?:\\.|[^"\\])*+(?:"|\\?\Z)'  # A closing tag inside one closes nothing.
@@ -43,4 +43,4 @@ def _call(body: str) -> ToolCall:
     except (ValueError, TypeError, KeyError, RecursionError):
         if name := _NAME.search(body):
             return ToolCall(name[1], malformed=body.strip())
-    raise ModelError("The model began a tool call and named no tool.", retryable=True)
+    raise unnamed_call()

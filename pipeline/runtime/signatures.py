@@ -29,6 +29,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pipeline.core.layer import name_of
 from pipeline.runtime.arguments import mended
 from pipeline.values.failures import Crashed, ModelError, ToolError
+from pipeline.values.fences import unfenced
 from pipeline.values.frozen import freeze, freeze_mapping, thaw
 
 _ATOMS = frozenset({str, int, bool, type(None)})
@@ -217,7 +218,7 @@ def read_output_type(output_type: Any) -> OutputType:
 
     def parse(text: str) -> Any:
         try:
-            return adapter.validate_json(text)
+            return adapter.validate_json(unfenced(text))
         except ValidationError as error:
             raise ModelError(
                 f"The reply does not fit the output type. {_problems(error)}. "

@@ -7,7 +7,8 @@ from google import genai
 from google.oauth2.credentials import Credentials
 
 from pipeline import Agent, Message, ModelRequest, Opaque, Runner, Thought, ToolCall, ToolResult
-from pipeline.models import Gemini, base
+from pipeline.formats.history import NUDGE
+from pipeline.models import Gemini
 from pipeline.testing import context
 from tests.helpers import REQUEST, runner_for
 from tests.loopback import Loopback, Reply
@@ -30,11 +31,11 @@ async def test_a_bare_request_has_no_defaults():
     assert {name for name, value in sent.body.items() if value} == {"contents"}
 
 
-async def test_settings_and_the_schema_reach_the_config(caplog):
+async def test_settings_and_the_schema_reach_the_config():
     class City(pydantic.BaseModel):
         name: str
 
-    settings = {"temperature": 0.5, "max_tokens": 9, "temprature": 1}
+    settings = {"temperature": 0.5, "max_tokens": 9}
     with Loopback(Reply(Google.says('{"name": "Rome"}'))) as server:
         model = Google.model(server)
         agent = Agent("a", model=model, instructions="Be.", output_type=City, settings=settings)
@@ -47,7 +48,6 @@ async def test_settings_and_the_schema_reach_the_config(caplog):
         "responseMimeType": "application/json",
     }
     assert server.requests[0].body["systemInstruction"]["parts"] == [{"text": "Be."}]
-    assert "temprature" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"temperature": "hot"}, {"audio_timestamp": True}])
@@ -79,7 +79,7 @@ async def test_another_providers_history_is_made_acceptable():
     ]
     _, _, [sent] = await ask(Google, OK, request=ModelRequest(messages))
     first, calls, _, _, last = sent.body["contents"]
-    assert first == last == {"role": "user", "parts": [{"text": base.NUDGE}]}
+    assert first == last == {"role": "user", "parts": [{"text": NUDGE}]}
     assert signatures(calls) == [SKIP, b""]
 
 
@@ -90,7 +90,7 @@ async def test_refused_signatures_are_dropped_once():
     tries = [signatures(sent.body["contents"][1]) for sent in server.requests[1:]]
     assert tries == [[SIGNATURE], [SKIP]]
     failure, _, sent = await ask(Google, refusal)
-    assert (failure.status, len(sent)) == (400, 2)
+    assert (failure.status, len(sent)) == (400, 1)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -120,7 +120,10 @@ async def test_the_key_may_come_from_the_environment(monkeypatch):
     failure, _, _ = await ask(Google, OK, api_key=None)
     assert "GEMINI_API_KEY" in failure.message and not failure.retryable
     monkeypatch.setenv("GEMINI_API_KEY", f"{KEY}\n")
-    failure, _, [sent] = await ask(Google, Reply({"error": {"message": KEY}}, 403), api_key=None)
+    with Loopback(Reply({"error": {"message": KEY}}, 403)) as server:
+        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
+        failure = (await Google.model(server, api_key=None)(context(), REQUEST)).failure()
+    [sent] = server.requests
     assert sent.headers["x-goog-api-key"] == KEY and KEY not in failure.message
 
 

@@ -8,8 +8,9 @@ from google.genai import types
 from google.oauth2.credentials import Credentials
 
 from pipeline import Message, ModelRequest
+from pipeline.formats import gemini
 from pipeline.formats.gemini import from_content
-from pipeline.models import Gemini, gemini_history
+from pipeline.models import Gemini
 from pipeline.testing import context
 from tests.helpers import runner_for
 from tests.loopback import Loopback, Reply
@@ -20,6 +21,7 @@ BYTES = bytes(range(256))
 OTHERWISE = {
     *("text", "thought", "thought_signature", "function_call", "function_response"),
     *("inline_data", "file_data", "media_processing", "part_metadata"),  # Vertex lacks the last.
+    *("video_metadata", "media_resolution"),  # Alone they are no part.
 }
 PARTS = [
     {"function_call": {"name": "f", "id": "1", "args": {"a_b": None}}, "thought_signature": BYTES},
@@ -84,14 +86,14 @@ async def test_the_request_is_the_sdks_own(place, streamed, options, caplog):
 
 
 async def test_a_turn_converts_only_its_own_messages(monkeypatch):
-    converted, convert = [], gemini_history.to_content
+    converted, convert = [], gemini.to_content
     with Loopback(Reply(Google.says("ok"))) as server:
         runner = runner_for(Google.model(server))
         await runner.run("one", history=[Message.user("old"), Message.model("old")])
         monkeypatch.setattr(
-            gemini_history, "to_content", lambda it: converted.append(it.text) or convert(it)
+            gemini, "to_content", lambda it: converted.append(it.text) or convert(it)
         )
         await runner.run("two")
-    assert converted == ["ok", "two"]
+    assert [*filter(None, converted)] == ["ok", "two"]
     sent = [content["parts"][0]["text"] for content in server.requests[1].body["contents"]]
     assert sent == ["old", "old", "one", "ok", "two"]

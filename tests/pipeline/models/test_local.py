@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import Media, Message, ModelError, ModelRequest, Thought, ToolCall, Usage, tool
-from pipeline.models import Local, base, local
+from pipeline.formats.history import NUDGE
+from pipeline.models import Local, local
 from pipeline.models.local_markup import message_in, settled, text_in
 from pipeline.testing import context
 from tests.helpers import REQUEST, drain, runner_for
@@ -42,7 +43,7 @@ class Typist:
 
 @pytest.fixture
 def model_of(monkeypatch):
-    monkeypatch.setattr(base, "find_spec", lambda name: name)
+    monkeypatch.setattr(local, "find_spec", lambda name: name)
 
     def make(engine, **options):
         monkeypatch.setitem(local._engines, ("typist", "cpu"), engine)
@@ -94,7 +95,7 @@ async def test_the_model_is_told_of_the_schema_of_media_and_to_go_on(model_of):
     system, user, _, nudge = engine.chats[0]
     assert system["content"].startswith("Be.") and '{"type": "object"}' in system["content"]
     assert "image/png" in user["content"]
-    assert nudge == {"role": "user", "content": base.NUDGE}
+    assert nudge == {"role": "user", "content": NUDGE}
 
 
 @pytest.mark.parametrize(

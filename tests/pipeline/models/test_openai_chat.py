@@ -2,7 +2,7 @@ import pytest
 from attrs import evolve
 
 from pipeline import Blocked, Media, Message, ModelRequest, Opaque, Thought, ToolCall, ToolResult
-from pipeline.models import base
+from pipeline.formats.history import NUDGE
 from tests.helpers import REQUEST, runner_for
 from tests.loopback import Loopback, Reply
 from tests.pipeline.models.wire import KEY, OpenAI, ask, weather
@@ -21,14 +21,15 @@ async def test_a_request_on_the_wire():
     _, _, [sent] = await ask(OpenAI, Reply(events=[OpenAI.last("ok")]), request=request)
     assert (sent.path, sent.headers["content-type"]) == ("/v1/chat/completions", "application/json")
     assert (sent.headers["authorization"], sent.headers["x-a"]) == (f"Bearer {KEY}", "b")
-    assert sent.body.pop("response_format")["json_schema"]["schema"] == {"type": "object"}
+    wanted = sent.body.pop("response_format")["json_schema"]
+    assert (wanted["schema"], wanted["strict"]) == ({"type": "object"}, False)
     assert sent.body == {
         "model": "m",
         "messages": [{"role": "system", "content": "Be."}, {"role": "user", "content": "hi"}],
         "stream": True,
         "stream_options": {"include_usage": True},
         "seed": 1,
-        "max_completion_tokens": 9,
+        "max_tokens": 9,
         "top_k": 2,
     }
 
@@ -67,7 +68,7 @@ async def test_another_providers_history_is_made_acceptable():
     asked, *answers, _, last = sent.body["messages"]
     ids = [it["id"] for it in asked["tool_calls"]]
     assert ids == [it["tool_call_id"] for it in answers] and all(0 < len(id) <= 40 for id in ids)
-    assert last == {"role": "user", "content": base.NUDGE}
+    assert last == {"role": "user", "content": NUDGE}
     assert "reasoning" not in str(sent.body)
 
 
