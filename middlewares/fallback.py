@@ -24,7 +24,10 @@ __all__ = ["fallback"]
 logger = logging.getLogger("middlewares.fallback")
 
 _MUST_BE_OUTSIDE = dict.fromkeys(
-    ["policy", "redact", "mask", "hide_tools", "budget", "instruct", "trim", "validate"],
+    [
+        *("policy", "redact", "mask", "hide_tools", "budget"),
+        *("instruct", "trim", "compact", "validate"),
+    ],
     "the other models are called directly, so their calls would skip that layer",
 )
 

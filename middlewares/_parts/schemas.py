@@ -34,7 +34,7 @@ def read_schema(schema: Any) -> tuple[str, _Problems]:
             adapter.validate_json(text)
         except ValidationError as error:
             errors = error.errors(include_input=False)[:_MAX_PROBLEMS]
-            return [f"{'.'.join(map(str, ['$', *it['loc']]))}: {it['msg']}" for it in errors]
+            return [f"{'.'.join(map(str, ['$', *each['loc']]))}: {each['msg']}" for each in errors]
         return []
 
     return wanted, problems

@@ -19,6 +19,7 @@ from pipeline.formats.history import (
     base64_of,
     call_of,
     each_once,
+    fingerprint,
     in_words,
     kind_of,
     relabelled,
@@ -109,7 +110,7 @@ def _assistant(message: Message, text: str, server: str) -> Json:
         if isinstance(part, Thought) and (kept := part.provider.get(server)):
             if "field" in kept and message.tool_calls:  # Some servers need what led to a call.
                 chat[kept["field"]] = part.text
-            if "reasoning_details" in kept:
+            if kept.get("text_id") == fingerprint(part.text):  # Its details sign this text.
                 chat["reasoning_details"] = kept["reasoning_details"]
     if "reasoning_details" in chat:  # A stored session may hold them in fragments.
         chat["reasoning_details"] = _merged(chat["reasoning_details"])
@@ -275,6 +276,7 @@ class Answer:
         else:
             written = [detail.get("text") or detail.get("summary") or "" for detail in details]
             text = "".join(written) or "".join(self._content.thought).strip()
+        kept |= {"text_id": fingerprint(text)} if details else {}
         return Thought(text, under(self._server, kept)) if text or kept else None
 
     def _tool_call(self, call: _Call, cut: bool) -> ToolCall:

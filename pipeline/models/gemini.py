@@ -89,7 +89,7 @@ class Gemini(Hosted):
 
     @property
     def provider(self) -> str:
-        return "gcp.vertex_ai" if _is_vertex(self._vertexai) else "gcp.gemini"
+        return "gcp.vertex_ai" if _is_vertex(self._vertexai) else "gcp.gen_ai"
 
     @property
     def _is_old(self) -> bool:

@@ -1,24 +1,31 @@
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 from attrs import evolve
 
-from middlewares.cassette import cassette
+from middlewares import cassette, redact
 from pipeline import (
+    Agent,
     Blocked,
+    Hooks,
     Media,
     Message,
     ModelError,
     ModelRequest,
+    Runner,
+    Stack,
     StoreError,
     Text,
     ToolCall,
     Usage,
+    tool,
 )
-from pipeline.testing import Scripted, probe
-from tests.helpers import REQUEST, drain, runner_for
+from pipeline.testing import Scripted, context, probe
+from tests.helpers import ADDRESS, REQUEST, drain, runner_for
 from tests.loopback import Loopback, Reply
+from tests.middlewares.cassette_v1 import Seat, book, converse, price
 from tests.pipeline.models.wire import KEY, Google, weather
 
 
@@ -146,3 +153,47 @@ def test_a_file_that_cannot_be_written_fails_the_call(path):
     recorder = cassette(path)
     path.parent.write_text("Not a folder.")
     assert type(probe(recorder, REQUEST).result.failure()) is StoreError
+
+
+async def test_a_file_of_the_first_release_replays_though_tools_now_say_more():
+    old = Path(__file__).with_name("cassette_v1.json")
+    booked, seated = [result.unwrap() for result in await converse(Scripted(), old)]
+    assert (booked.text, seated.output) == ("Booked for [EMAIL REDACTED].", Seat(row=7))
+    changed = evolve(tool(book), description="Cancel a flight.")
+    missed, _ = await converse(Scripted(), old, [changed, price])
+    assert "Cancel a flight." in missed.failure().message
+
+
+def test_a_new_file_notices_any_change_of_description(path):
+    request = evolve(REQUEST, tools=[tool(weather)])
+    probe(cassette(path), request)
+    longer = evolve(tool(weather), description="The weather in a city. In Celsius.")
+    assert (
+        "Celsius" in probe(cassette(path), evolve(request, tools=[longer])).result.failure().message
+    )
+
+
+@pytest.mark.parametrize("point", ["run", "agent", "model"])
+async def test_nothing_that_is_redacted_reaches_the_file(path, point):
+    for model in Scripted(["Write to bob@ex", "ample.com."]), Scripted():
+        hooks = Hooks(**{point: [redact()]}) + Hooks(model=[cassette(path)])
+        agent = Agent("a", model=model, instructions=f"Help {ADDRESS}.", hooks=hooks)
+        chunks, result = await drain(Runner(agent).stream(f"I am {ADDRESS}"))
+        assert "".join(chunks) == result.unwrap().text == "Write to [EMAIL REDACTED]."
+    assert "bob" not in path.read_text()
+
+
+def test_a_redactor_inside_it_is_refused(path):
+    with pytest.raises(ValueError, match="List redact before cassette"):
+        runner_for(Scripted(), model=[cassette(path), redact()])
+
+
+async def test_a_rehearsal_neither_writes_nor_uses_up_an_answer(path):
+    recorded = Stack(cassette(path)).wrap(Scripted("tried", "one", "two"))
+    await recorded(context().rehearsing(), REQUEST)
+    assert not path.exists()
+    for _ in range(2):
+        await recorded(context(), REQUEST)
+    played = Stack(cassette(path)).wrap(Scripted())
+    contexts = context().rehearsing(), context(), context()
+    assert [(await played(ctx, REQUEST)).unwrap().text for ctx in contexts] == ["one", "one", "two"]

@@ -6,7 +6,6 @@ from pipeline import (
     Approve,
     Blocked,
     Hooks,
-    HookWarning,
     LimitExceeded,
     ModelError,
     Paused,
@@ -87,7 +86,7 @@ async def test_a_model_that_hangs_is_retried_then_shut_out_and_the_spare_answers
 
 @pytest.mark.parametrize("inner", [guardrail(["hack"]), instruct(lambda ctx: "Be brief.")])
 def test_a_layer_that_the_spares_would_skip_is_flagged(inner):
-    with pytest.warns(HookWarning, match=f"List {inner.name} before fallback"):
+    with pytest.raises(ValueError, match=f"List {inner.name} before fallback"):
         Hooks(model=[fallback(Scripted()), inner])
 
 

@@ -8,7 +8,7 @@ import pytest
 from attrs import evolve
 from pydantic import BaseModel, Field
 
-from middlewares import fallback, redact
+from middlewares import fallback
 from pipeline import (
     Agent,
     Hooks,
@@ -106,7 +106,7 @@ async def test_the_model_that_answered_is_named_and_billed(api):
         assert (await model(ctx, REQUEST)).failure().reason == api.blocked
     assert spent == [(Usage(3, 2), ANSWERED_BY)] * 2
     assert model.base_url == server.url + api.path
-    assert model.provider in ("gcp.gemini", "openai", "anthropic")
+    assert model.provider in ("gcp.gen_ai", "openai", "anthropic")
     assert api.model(server, base_url=None).base_url == ""
 
 
@@ -198,9 +198,17 @@ async def test_a_signature_that_is_refused_is_left_out(api):
         assert [(await runner.run(text)).unwrap().text for text in "ab"] == ["ok", "ok"]
 
 
+def without_address(ctx, response):
+    parts = [
+        part.map_text(lambda text: text.replace(ADDRESS, "")) if isinstance(part, Thought) else part
+        for part in response.message.parts
+    ]
+    return evolve(response, message=evolve(response.message, parts=parts))
+
+
 async def test_redacted_thinking_is_neither_stored_nor_sent_back(api):
     with serving(api, api.calls(f"Mail {ADDRESS}.", "Rome"), api.says("ok")) as server:
-        hooks, model = Hooks(model=[redact()]), api.model(server)
+        hooks, model = Hooks(model=[after(without_address)]), api.model(server)
         runner = OneUser(
             Agent("a", model=model, tools=[weather], settings=api.own_setting), hooks=hooks
         )
@@ -210,7 +218,7 @@ async def test_redacted_thinking_is_neither_stored_nor_sent_back(api):
     assert "Mail" not in str(sent.body)
 
 
-@pytest.mark.parametrize("api", [Claude, Responses])
+@pytest.mark.parametrize("api", [Claude, Responses, OpenAI])
 async def test_thinking_that_was_edited_under_its_signature_is_not_sent_back(api):
     def reword(ctx, response):
         parts = [

@@ -19,7 +19,7 @@ from pipeline.models import base
 from pipeline.testing import context
 from tests.helpers import REQUEST, drain, runner_for
 from tests.loopback import DROP, HANG, Loopback, Reply
-from tests.pipeline.models.wire import KEY, PROVIDERS, Google, OpenAI, ask, streaming_to
+from tests.pipeline.models.wire import KEY, PROVIDERS, Google, OpenAI, Responses, ask, streaming_to
 
 
 @pytest.fixture(params=PROVIDERS)
@@ -134,7 +134,7 @@ async def test_a_reader_that_fails_hangs_up_and_is_not_taken_for_the_model(api):
         ctx, model = streaming_to(fail), api.model(server)
         assert type((await metered(model)(ctx, REQUEST)).failure()) is Crashed
         assert await asyncio.to_thread(server.hung_up.wait, 10)
-    assert ctx.usage == Usage(3, 2)
+    assert ctx.usage == (Usage() if api is Responses else Usage(3, 2))  # That one counts last.
 
 
 async def test_closing_a_stream_hangs_up(api):
