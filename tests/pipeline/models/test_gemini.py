@@ -6,7 +6,18 @@ from attrs import evolve
 from google import genai
 from google.oauth2.credentials import Credentials
 
-from pipeline import Agent, Message, ModelRequest, Opaque, Runner, Thought, ToolCall, ToolResult
+from pipeline import (
+    Agent,
+    Media,
+    Message,
+    ModelRequest,
+    Opaque,
+    Runner,
+    Thought,
+    ToolCall,
+    ToolResult,
+    tool,
+)
 from pipeline.formats.history import NUDGE
 from pipeline.models import Gemini
 from pipeline.testing import context
@@ -145,3 +156,73 @@ async def test_the_users_own_client():
         Gemini("m", client=client, api_key=KEY)
     with pytest.raises(TypeError, match="Client, not AsyncClient"):
         Gemini("m", client=client.aio)
+
+
+async def test_default_credentials_and_keys_go_to_no_other_address(monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", KEY)
+    failure, _, sent = await ask(Google, OK, api_key=None, vertexai=True)
+    assert "credentials" in failure.message and not sent
+    with Loopback(OK) as own, Loopback(OK) as other:
+        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", own.url)
+        request = evolve(REQUEST, settings={"http_options": {"base_url": other.url}})
+        failure = (await Google.model(own, api_key=None)(context(), request)).failure()
+    assert "api_key" in failure.message and not other.requests
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_continuation_that_fails_or_is_off(streamed):
+    first = Google.says("a", finish="CONTINUATION")
+    first["candidates"][0]["continuationToken"] = "YQ=="
+    reply = Reply(events=[first]) if streamed else Reply(first)
+    failure, _, _ = await ask(Google, reply, Reply({"error": {"code": 503}}, 503))
+    assert (failure.status, failure.usage.total_tokens) == (503, 5)
+    request = evolve(REQUEST, settings={"automatic_continuation": False})
+    response, _, [_] = await ask(Google, reply, request=request)
+    assert response.finish_reason == "CONTINUATION"
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "sent"),
+    [
+        ({"name": "gemini-3.5-flash"}, {}, True),
+        ({"name": "gemini-flash-latest"}, {"tool_config": {"function_calling_config": {}}}, True),
+        ({}, {"toolConfig": {"includeServerSideToolInvocations": False}}, False),
+        ({"name": "models/gemini-2.5-flash"}, {}, None),
+        ({"vertexai": True}, {}, None),
+    ],
+)
+async def test_its_own_tools_beside_a_function(options, settings, sent):
+    request = evolve(
+        REQUEST, tools=[tool(weather)], provider_tools=[Google.own_tool], settings=settings
+    )
+    _, _, [got] = await ask(Google, OK, request=request, **options)
+    assert got.body.get("toolConfig", {}).get("includeServerSideToolInvocations") is sent
+
+
+async def test_an_answer_of_code_alone_is_kept_but_one_of_unknown_parts_is_empty():
+    code = {"executableCode": {"code": "1", "language": "PYTHON"}}
+    response, _, _ = await ask(Google, Reply(Google.says(code, {"codeExecutionResult": {}})))
+    assert [type(part) for part in response.message.parts] == [Opaque, Opaque]
+    assert "empty" in (await ask(Google, Reply(Google.says({"hologram": 1}))))[0].message
+
+
+async def test_used_up_credit_is_not_retried():
+    error = {"code": 429, "message": "Your prepayment credits are depleted."}
+    assert not (await ask(Google, Reply({"error": error}, 429)))[0].retryable
+
+
+@pytest.mark.parametrize(
+    ("name", "nested"), [("gemini-3.5-flash", True), ("gemini-2.5-pro", False)]
+)
+async def test_where_a_tools_picture_goes(name, nested):
+    result = ToolResult("A map.", name="f", media=Media("image/png", b"abc", name="map"))
+    request = ModelRequest([Message.model(ToolCall("f")), Message.tool(result)])
+    _, _, [sent] = await ask(Google, OK, request=request, name=name)
+    last, picture = (
+        sent.body["contents"][-1]["parts"][-1],
+        {"mime_type": "image/png", "data": "YWJj"},
+    )
+    if nested:
+        assert last["functionResponse"]["parts"] == [{"inline_data": picture}]
+    else:
+        assert last["inlineData"] == picture | {"display_name": "map"}
