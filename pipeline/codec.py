@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from pipeline.values.failures import StoreError
-from pipeline.values.frozen import EMPTY, FrozenDict, FrozenList, freeze, thaw
+from pipeline.values.frozen import EMPTY, freeze, refreeze, thaw
 from pipeline.values.messages import (
     Media,
     Message,
@@ -30,6 +30,7 @@ __all__ = ["VERSION", "decode", "dumps", "encode", "loads"]
 
 VERSION = 1
 Value: TypeAlias = Message | Part | ModelResponse | Usage
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=freeze)
 
 
 def encode(value: Value) -> Any:
@@ -53,34 +54,37 @@ def encode(value: Value) -> Any:
 
 def decode(data: Any) -> Any:
     """The value that `encode` was given. Other data raises `StoreError`."""
-    with _reading():
+    with reading():
         return _decode(data)
 
 
 def dumps(value: Value) -> bytes:
     """The value and the format's version, as JSON in UTF-8. Lone surrogates pass as they are."""
-    return _pack(encode(value))
+    return pack(encode(value))
 
 
 def loads(stored: bytes | str) -> Any:
     """The value that `dumps` was given. A newer format, or damage, raises `StoreError`."""
-    with _reading():
-        return _decode(_unpack(stored))
+    with reading():
+        return _decode(unpack(stored))
 
 
-def _pack(data: Any) -> bytes:
+def pack(data: Any) -> bytes:
+    """JSON data with the format's version, as a store keeps it."""
     # Escaped, two lone surrogates that happen to be neighbours would come back as one character.
-    text = json.dumps({"version": VERSION, "value": data}, ensure_ascii=False, default=freeze)
+    text = _ENCODER.encode({"version": VERSION, "value": data})
     return text.encode("utf-8", "surrogatepass")
 
 
-def _unpack(stored: bytes | str) -> Any:
+def unpack(stored: bytes | str) -> Any:
+    """The data that `pack` was given."""
     envelope = json.loads(stored)
-    _check_version(envelope["version"])
+    check_version(envelope["version"])
     return envelope["value"]
 
 
-def _check_version(version: int) -> None:
+def check_version(version: int) -> None:
+    """Raise `StoreError` if that format is newer than this release."""
     if version > VERSION:
         raise StoreError(
             f"The data is in format version {version}, and this release of hookstack reads up to "
@@ -89,7 +93,8 @@ def _check_version(version: int) -> None:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
+    """Report what goes wrong with stored data as `StoreError`."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -120,15 +125,6 @@ def _decode_each(data: list[Any]) -> list[Any]:
     return [_decode(part) for part in data]
 
 
-def _refrozen(data: Any) -> Any:
-    """`freeze` without its limits, which a value built of frozen pieces may have outgrown."""
-    if isinstance(data, dict):
-        return FrozenDict({key: _refrozen(item) for key, item in data.items()})
-    if isinstance(data, list):
-        return FrozenList([_refrozen(item) for item in data])
-    return data if isinstance(data, str) else freeze(data)
-
-
 _REQUIRED = object()
 
 
@@ -136,7 +132,7 @@ class _Field(NamedTuple):
     attribute: str
     default: Any = _REQUIRED
     write: Callable[[Any], Any] = thaw
-    read: Callable[[Any], Any] = _refrozen
+    read: Callable[[Any], Any] = refreeze
 
 
 _PROVIDER = _Field("provider", EMPTY)

@@ -25,7 +25,7 @@ from pipeline.values import clock
 from pipeline.values.display import Drawn
 from pipeline.values.effects import visible
 from pipeline.values.failures import REFUSALS, HookError, InvalidInput, StoreError
-from pipeline.values.frozen import freeze
+from pipeline.values.frozen import refreeze
 from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Path, Pending
 from pipeline.values.payloads import Reply
@@ -244,7 +244,7 @@ class Sitting:
                 run.withdraw(path)
         waiting_at = dict(sorted(run.waiting.items()))
         shape = {"first": turn.first_agent, "outline": self._outline()}
-        saved = freeze({"run": run.saved(), **shape, **turn.saved()})
+        saved = refreeze({"run": run.saved(), **shape, **turn.saved()})
         await handover.remember(turn, self._history)
         await turn.journal.pause(Pause(message, run.id, turn.agent, waiting_at, {}, saved))
         self.paused = True

@@ -74,6 +74,8 @@ def updated(state: Mapping[str, Any], effects: Iterable[Effect]) -> Mapping[str,
                 new.pop(key, None)
             case Add(key, amount) if isinstance(number := new.get(key, 0), int | float):
                 new[key] = freeze(number + amount)
+                if isinstance(new[key], str):  # Infinity, to which nobody could add again.
+                    raise TypeError(f"Add takes the number at state key {key!r} out of range.")
             case Append(key, item) if isinstance(items := new.get(key, []), list):
                 new[key] = FrozenList([*items, item])
             case _:

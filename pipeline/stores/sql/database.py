@@ -192,8 +192,8 @@ class SQL:
 
     def check_format(self) -> None:
         """Raise `StoreError` if a newer release has written here."""
-        with codec._reading():
-            codec._check_version(self("SELECT max(version) FROM hookstack_format").scalar_one())
+        with codec.reading():
+            codec.check_version(self("SELECT max(version) FROM hookstack_format").scalar_one())
 
 
 def lock_number(owner: str) -> int:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from pipeline import codec
 from pipeline.stores.base import Pause, RefusedTurn, Step, Transfer
 from pipeline.values.failures import StoreError
+from pipeline.values.frozen import refreeze
 from pipeline.values.messages import Message, ToolCall, ToolResult
 from pipeline.values.pauses import Approve, Decided, Edit, Pending, Reject
 from pipeline.values.storage import SessionKey
@@ -69,7 +70,7 @@ def digest(*names: str) -> str:
 def pack(value: Any) -> bytes:
     """A message or a record, as it is kept in a row."""
     try:
-        return codec._pack(_write(value))
+        return codec.pack(_write(value))
     except (ValueError, TypeError, RecursionError) as error:
         raise StoreError(
             f"A value cannot be written as JSON ({type(error).__name__}), so it was not stored. "
@@ -79,8 +80,8 @@ def pack(value: Any) -> bytes:
 
 def unpack(kind: type[T], body: bytes) -> T:
     """The value that `pack` was given. A newer format, or damage, raises `StoreError`."""
-    with codec._reading():
-        if not isinstance(value := _read(codec._unpack(body)), kind):
+    with codec.reading():
+        if not isinstance(value := _read(codec.unpack(body)), kind):
             raise TypeError
         return value
 
@@ -103,14 +104,14 @@ def _write(value: Any) -> Any:
 def _read(data: Any) -> Any:
     match data:
         case {"type": "json"}:
-            return codec._refrozen(data["value"])
+            return refreeze(data["value"])
         case {"type": "pairs"}:
             return dict(_read(data["value"]))
         case {"type": name} if name in _RECORDS:
             kind, fields = _RECORDS[name]
             return kind(**{key: _read(data[key]) for key in fields.split() if key in data})
         case dict():
-            return codec._decode(data)
+            return codec.decode(data)
         case list():
             return tuple(_read(item) for item in data)
     return data

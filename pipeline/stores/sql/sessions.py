@@ -99,7 +99,7 @@ def read(sql: SQL, histories: Histories) -> tuple[Stored, History, int]:
     for row in sql(_READ, last=last).all():
         found[row.kind].append(row)
     for row in found["format"]:  # A newer worker may have moved it on since it was opened.
-        codec._check_version(row.position)
+        codec.check_version(row.position)
 
     new = found["message"]
     if history.messages and (not new or new.pop(0)[1:3] != (last, history.revision)):

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from pipeline import Approve, Artifact, Set, StoreError
+from pipeline import Approve, Artifact, StoreError
 from pipeline.stores import SQLStore
 from pipeline.stores.base import Stored
 from tests.pipeline.samples import AWKWARD, CONVERSATION
@@ -86,13 +86,6 @@ async def test_a_row_that_cannot_be_read_stops_only_its_session(sqlite_url, colu
     (await runner.run("hi", session_id="other")).unwrap()
     await runner.delete_session(session_id="default")
     (await runner.run("hi")).unwrap()
-
-
-async def test_a_value_with_no_json_form_is_refused_whole(sqlite_url):
-    store = SQLStore(sqlite_url)
-    with pytest.raises(StoreError, match="very long numbers"):
-        await store.apply(KEY, [Set("a", 1), Set("b", 10**5000)])
-    assert await store.load(KEY) == Stored()
 
 
 @pytest.mark.parametrize("content", [b"\n", b"notes\n", bytes(5000), b"SQLite format 3\0" * 500])

@@ -112,8 +112,8 @@ async def test_a_turn_neither_rewrites_nor_rereads_the_history(database_url, mon
     known = await history(runner)
     (await other.run("theirs")).unwrap()
 
-    decoded, statements, unpack = [], [], codec._unpack
-    monkeypatch.setattr(codec, "_unpack", lambda body: decoded.append(body) or unpack(body))
+    decoded, statements, unpack = [], [], codec.unpack
+    monkeypatch.setattr(codec, "unpack", lambda body: decoded.append(body) or unpack(body))
     engine = store._database.engine
     event.listen(engine, "before_cursor_execute", lambda *it: statements.append(repr(it[2:4])))
     (await runner.run("mine")).unwrap()
