@@ -19,6 +19,7 @@ from middlewares.mask import mask
 from middlewares.metrics import Metrics, Stats, metrics
 from middlewares.otel import otel
 from middlewares.pii import Span, find_pii
+from middlewares.provenance import provenance
 from middlewares.rate_limit import rate_limit
 from middlewares.redact import redact
 from middlewares.retry import retry
@@ -50,6 +51,7 @@ __all__ = [
     "mask",
     "metrics",
     "otel",
+    "provenance",
     "rate_limit",
     "redact",
     "retry",
