@@ -125,9 +125,8 @@ def otel(
                     span.set_status(trace.StatusCode.ERROR)
                 if point == "model" and (answerer := _answerer(ctx, value, spends)) is not None:
                     ended |= about(answerer)
-                    span.set_attributes(
-                        _of_answer(value, [own for own, by in spends if by == answerer])
-                    )
+                    usages = [usage for usage, model in spends if model == answerer]
+                    span.set_attributes(_of_answer(value, usages))
                 span.set_attributes(ended)
                 if contents and span.is_recording():
                     span.set_attributes(_contents(ctx, payload, value))

@@ -168,7 +168,7 @@ class Redis:
             except self._redis.ResponseError:
                 self._client = self.server
             else:
-                self.server.close()
+                self.close()
                 self._client = self._redis.RedisCluster.from_url(self._url, **self._options)
         return self._client
 
@@ -194,8 +194,10 @@ class Redis:
         return iter(lambda: list(islice(keys, 1000)), [])
 
     def close(self) -> None:
-        client, self._client = self._client or self.server, None
-        client.close()
+        client, self._client = self._client, None
+        self.server.connection_pool.disconnect()
+        if client is not None and client is not self.server:
+            client.close()
 
 
 def redis_at(url: object, consequence: str) -> Backend[Redis]:

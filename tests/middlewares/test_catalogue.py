@@ -100,8 +100,10 @@ async def test_the_recommended_order_has_every_layer_gives_no_warning_and_works(
     async def search(query: str, limit: int):
         return query
 
+    async def pay(amount: int): ...
+
     model = Scripted(ToolCall("search", {"query": "[EMAIL_1]"}), "Oops", '{"to": "[EMAIL_1]"}')
-    runner = Runner(Agent("a", model=model, tools=[search]), hooks=hooks)
+    runner = Runner(Agent("a", model=model, tools=[search, pay]), hooks=hooks)
     chunks, result = await drain(runner.stream(f"Find {ADDRESS}"))
     assert "".join(chunks) == result.unwrap().text == f'{{"to": "{ADDRESS}"}}'
     assert example["records"][0]["args"] == {"query": ADDRESS, "limit": 10}

@@ -281,6 +281,27 @@ async def test_all_three_work_on_a_cluster_and_a_user_can_be_deleted(cluster_url
     assert "failed" not in caplog.text
 
 
+def test_a_cluster_goes_on_when_the_node_in_the_url_is_replaced_by_its_replica(redis_server):
+    with Node() as old, Node() as new:
+        old.start()
+        new.start()
+        old.execute("CONFIG SET repl-diskless-sync-delay 0")
+        old.execute("CLUSTER ADDSLOTSRANGE 0 16383")
+        old.execute(f"CLUSTER MEET 127.0.0.1 {new.port} {new.bus}")
+        old_id = old.execute("CLUSTER MYID").split()[1].decode()
+        until(lambda: new.execute(f"CLUSTER REPLICATE {old_id}") == b"+OK\r\n")
+        until(lambda: b"cluster_state:ok" in old.execute("CLUSTER INFO"))
+        # Clients are told of a replica only once it has copied something.
+        until(lambda: old.execute("SET x 1") and b":%d" % new.port in old.execute("CLUSTER SLOTS"))
+        limit = rate_limit("2/hour", store=old.url())
+        assert probe(limit, REQUEST).reached
+        until(lambda: new.execute("DBSIZE") == b":2\r\n")
+        old.stop()
+        new.execute("CLUSTER FAILOVER TAKEOVER")
+        until(lambda: probe(limit, REQUEST).reached)
+        assert probe(limit, REQUEST).result.failure().retryable
+
+
 async def test_deleting_a_user_fails_while_redis_is_down(redis, redis_url):
     runner = runner_for(fine, model=[cache(store=redis_url)])
     redis.stop()
