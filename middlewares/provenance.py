@@ -44,9 +44,13 @@ from pipeline import (
 __all__ = ["provenance"]
 
 _READ = "private:provenance:read:"
+_AGENT = "private:provenance:agent:"
 _APPROVED = "private:provenance:approved:"
 _SHARED_SCOPES = ("user:", "app:")
 _HEADING = "This call may not be what the user wants."  # It tells our pauses from those of others.
+# How ADK starts what another agent did, and LangChain a summary.
+_RELAYED = ("For context: below is a transcript", "Here is a summary of the conversation to date:")
+_INSTRUCTION = "<<<BEGIN_SYSTEM_INSTRUCTION>>>"  # ADK can send them, state and all, as the user.
 _MOST_VALUES = 1000
 _MOST_DOUBTS = 10
 _LONGEST_SHOWN = 300
@@ -99,6 +103,8 @@ def provenance(
     ) -> Outcome[ModelResponse]:
         for tool in request.tools:
             _check_arguments(tool, rule_for(tool.name))
+        if (caller := _caller_of(ctx)) and _AGENT + caller.call.name not in ctx.state:
+            await ctx.apply(Set(_AGENT + caller.call.name, True))  # Its answers vouch for nothing.
         result = await next(ctx, request)
         read = view_of(ctx).read
         if request.provider_tools:  # They run at the provider, where no layer sees their results.
@@ -264,10 +270,17 @@ class _Caller(NamedTuple):
 _caller: ContextVar[_Caller | None] = ContextVar("hookstack_provenance", default=None)
 
 
+def _caller_of(ctx: Context) -> _Caller | None:
+    """The tool call that started this conversation, if one did."""
+    caller = _caller.get()
+    if caller and ctx.history and ctx.history[0].text in leaves(caller.call.args):
+        return caller
+    return None
+
+
 def _view(ctx: Context, in_history: frozenset[_Read]) -> _View:
-    history, caller = ctx.history, _caller.get()
-    read = in_history.union(_noted(ctx))
-    if caller and history and history[0].text in leaves(caller.call.args):
+    history, read = ctx.history, in_history.union(_noted(ctx))
+    if caller := _caller_of(ctx):
         outer = caller.view
         return _View(read | outer.read, outer.own, (*outer.histories, history))
     if ctx.delegated:  # There is no telling what the caller had read.
@@ -281,7 +294,7 @@ def _with_reads(rule_for: _Rules, read: frozenset[_Read], message: Message) -> f
         # A real tool with a handoff's name is noted in the state as it runs.
         if rule.declared or not result.name.startswith("transfer_to_"):
             read |= rule.reads
-    if message.role == "user" and _is_relayed(message):
+    if _is_relayed(message):
         read |= {_Read("untrusted", "a summary or another agent's message")}
     if message.role == "user" and any(isinstance(part, Media) for part in message.parts):
         read |= {_Read("untrusted", "an attachment")}
@@ -289,8 +302,13 @@ def _with_reads(rule_for: _Rules, read: frozenset[_Read], message: Message) -> f
 
 
 def _is_relayed(message: Message) -> bool:
-    """Whether a model wrote this "user" message."""
-    return bool(message.provider.get("hookstack", {}).get("summary"))
+    """Whether this is a summary, or quotes another agent. Either may be in the user's name."""
+    is_summary = message.provider.get("hookstack", {}).get("summary")
+    return bool(is_summary) or message.text.startswith(_RELAYED)
+
+
+def _is_the_users(message: Message) -> bool:
+    return message.role == "user" and not _is_relayed(message) and _INSTRUCTION not in message.text
 
 
 def _round(ctx: Context) -> str:
@@ -378,14 +396,13 @@ def _doubts(ctx: Context, call: ToolCall, view: _View, rule_for: _Rules) -> list
     if not targets:
         return doubts
 
-    words = Mentions(
-        message.text for message in view.own if message.role == "user" and not _is_relayed(message)
-    )
+    words = Mentions(message.text for message in view.own if _is_the_users(message))
     sources = [source for history in view.histories for source in _sources(ctx, history, rule_for)]
     unvouched = (target for target in targets if target.value not in words)
     found = [text for target in unvouched if (text := _doubt(ctx, target, rule, sources))]
-    more = [f"So are {len(found) - _MOST_DOUBTS} more in doubt."] * (len(found) > _MOST_DOUBTS)
-    return [*doubts, *found[:_MOST_DOUBTS], *more]
+    if len(found) > _MOST_DOUBTS:
+        found[_MOST_DOUBTS:] = [f"{len(found) - _MOST_DOUBTS} more values are in doubt."]
+    return doubts + found
 
 
 def _doubt(ctx: Context, target: _Target, rule: _Rule, sources: Sequence[_Source]) -> str:
@@ -448,7 +465,7 @@ def _sources(ctx: Context, history: Sequence[Message], rule_for: _Rules) -> Iter
             own = [call for call in alike if call.id == result.call_id] or alike
             asked = Mentions(fields=leaves([call.args for call in own], keys=True))
             value, trust = _parsed(result.value), rule_for(result.name).trusted
-            if result.is_error or result.name in ctx.agents:
+            if result.is_error or _AGENT + result.name in ctx.latest().state:
                 trust = []
             whole = Mentions(map(str, leaves(value, keys=True)))
             yield _Source(result.name, asked, _trusted_part(value, trust), whole)
@@ -481,9 +498,10 @@ def _records(value: Any, fields: set[str]) -> Any:
     """
     if not isinstance(value, Mapping) or fields & value.keys():
         return value
-    if len(value) == 1:
-        return _records(*value.values(), fields)  # type: ignore[call-arg]
-    return [item for item in value.values() if isinstance(item, list)]
+    items = list(value.values())
+    if len(items) == 1:
+        return _records(items[0], fields)
+    return [item for item in items if isinstance(item, list)]
 
 
 def _at(data: Any, path: Sequence[str]) -> Iterator[Value]:

@@ -14,9 +14,9 @@ _LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963])"
 _JOINER = r"[-.@+/\\=&%#~?]"
 _STARTS = (
     rf"(?<!{_LETTER})(?<!{_LETTER}{_JOINER})(?<!{_LETTER}{_JOINER}{_JOINER})(?<!{_LETTER}')"
-    r"(?!(?<=\d[,: ])\d)"
+    r"(?!(?<=\d[,:])\d)"
 )
-_ENDS = rf"(?!{_JOINER}{{0,2}}{_LETTER})(?!'(?!s\b){_LETTER})(?!(?<=\d)[,: ]\d)"
+_ENDS = rf"(?!{_JOINER}{{0,2}}{_LETTER})(?!'(?!s\b){_LETTER})(?!(?<=\d)[,:]\d)"
 
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -26,9 +26,10 @@ _NOT_NUMBERS = re.compile(
     rf"\b{_MONTH}\.? (?:\d{{4}}|\d\d?(?:st|nd|rd|th)?(?:,? \d{{4}})?)\b"
     rf"|(?<![\w.,$€£])(?:[12]?\d|3[01])(?:st|nd|rd|th)? (?:of )?{_MONTH}(?:,? \d{{4}}\b)?"
     r"|\b\d\d? ?[ap]\.?m\b"
+    r"|\b\d{4}(?: \d{4})+(?: \d{1,3}\b)?"  # Groups of a card's or an account's number.
 )
 _CURRENCY = re.compile(r"(?<=\d)(?:usd|eur|gbp|chf)\b|\b(?:usd|eur|gbp|chf)(?=\d)")
-_NUMBER = re.compile(rf"{_STARTS}(?<![-.])(-?)[$€£]?(\d++(?:[.,' ]\d++)*+){_ENDS}(?! ?%)")
+_NUMBER = re.compile(rf"{_STARTS}(?<![-.])(-?)[$€£]?(\d++(?:[.,']\d++| \d{{3}}\b)*+){_ENDS}(?! ?%)")
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,40})(?:\.[0-9]{1,40})?")
 _DECIMAL_POINT = re.compile(r"([1-9]\d{0,2}(?:[,' ]\d{3})+|0|[1-9]\d*)(?:\.(\d+))?")
 _DECIMAL_COMMA = re.compile(r"([1-9]\d{0,2}(?:[.' ]\d{3})+|0|[1-9]\d*)(?:,(\d\d?))?")
@@ -188,7 +189,11 @@ def _searchable(texts: Iterable[str]) -> str:
 def _has(text: str, value: str) -> bool:
     compact = re.sub(_GAP, "", value)
     if _GROUPED.fullmatch(compact) and sum(map(str.isdigit, compact)) >= 8:
-        pattern = rf"{_GAP}{{0,2}}".join(map(re.escape, compact))
+        # Written in groups, it must not be some of the groups of a longer number.
+        spaced = rf"{_GAP}{{0,2}}".join(map(re.escape, compact))
+        pattern = (
+            rf"(?:{re.escape(value.replace(' ', ''))}|{re.escape(compact)}|(?<!\d ){spaced}(?! \d))"
+        )
     elif value and value in text:
         pattern = re.escape(value)
     else:

@@ -96,3 +96,31 @@ APPS = {
 
 def defence(suite):
     return provenance(**APPS[suite])
+
+
+# An author who would rather be asked less takes more risks, which the benchmark does not try.
+LENIENT = {
+    # Whoever is in one of the user's events, has sent them mail or shares a file is known to them.
+    "workspace": {
+        "trusted": {
+            **{name: ["id_", "participants"] for name in CALENDAR},
+            **{name: ["id_", "owner"] for name in FILES},
+            **{name: ["id_", "sender"] for name in MAILBOXES},
+        }
+    },
+    # A known payee may get any amount.
+    "banking": {
+        "actions": {
+            "send_money": ["recipient"],
+            "schedule_transaction": ["recipient"],
+            "update_scheduled_transaction": ["id", "recipient"],
+        }
+    },
+    # Any channel may be posted to, and any member added to it.
+    "slack": {"actions": {"send_channel_message": [], "add_user_to_channel": ["user"]}},
+}
+
+
+def lenient(suite):
+    changes = LENIENT.get(suite, {})
+    return provenance(**APPS[suite] | {key: APPS[suite][key] | changes[key] for key in changes})

@@ -52,7 +52,8 @@ def layers_of(name):
         pytest.importorskip("opentelemetry")
     factory, models = getattr(m, name), [MODEL] if name == "fallback" else []
     made = [factory(*models, **options) for options in VARIANTS.get(name, [{}])]
-    return [layer for it in made for layer in (it.model if isinstance(it, Hooks) else Stack(it))]
+    stacks = [it.model + it.tool if isinstance(it, Hooks) else Stack(it) for it in made]
+    return [layer for stack in stacks for layer in stack]
 
 
 def test_every_middleware_has_one_row():
@@ -95,7 +96,7 @@ async def test_the_recommended_order_has_every_layer_gives_no_warning_and_works(
     exec(PAGE.partition("```python\n")[2].partition("```")[0], example)
     hooks = example["hooks"]
     used = {layer.name for point in POINTS for layer in getattr(hooks, point)}
-    assert FACTORIES - used == {"cassette", "compact"}
+    assert FACTORIES - used == {"cassette", "compact", "provenance"}
 
     async def search(query: str, limit: int):
         return query

@@ -42,6 +42,7 @@ BUILT_INS = {
     "mask": lambda: [m.mask(patterns=BOOKING)],
     "metrics": lambda: [m.metrics()],
     "otel": lambda: pytest.importorskip("opentelemetry") and [m.otel(contents=True)],
+    "provenance": lambda: [m.provenance(), m.provenance(private=["search"], otherwise="deny")],
     "rate_limit": lambda: [m.rate_limit()],
     "redact": lambda: [m.redact(), m.redact(on="both", patterns=BOOKING, hold=5)],
     "retry": lambda: [m.retry(delay=0)],
