@@ -27,7 +27,9 @@ from pipeline import (
 )
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import ADDRESS, REQUEST, OneUser, assert_valid, drain, history, runner_for
+from tests.loopback import Loopback, Reply
 from tests.middlewares.calling import BUSY, CALL, asking, fine
+from tests.pipeline.models.wire import OpenAI
 
 
 def hits(layer, payload, **ids):
@@ -166,6 +168,18 @@ async def test_models_of_one_name_that_differ_have_their_own_entries(attribute, 
         setattr(model, attribute, value)
         texts.append((await runner_for(wrap(model), model=[layer]).run("hi")).unwrap().text)
     assert texts == ["0", "1", "2", "1"]
+
+
+async def test_one_model_name_at_two_real_addresses_has_two_entries():
+    pytest.importorskip("openai")
+    layer = cache()
+    with (
+        Loopback(Reply(events=[OpenAI.last("one")])) as one,
+        Loopback(Reply(events=[OpenAI.last("two")])) as two,
+    ):
+        runners = [runner_for(OpenAI.model(server), model=[layer]) for server in (one, two, one)]
+        texts = [(await runner.run("hi")).unwrap().text for runner in runners]
+    assert (texts, len(one.requests)) == (["one", "two", "one"], 1)
 
 
 def test_a_results_image_is_in_the_key():
