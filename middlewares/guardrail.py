@@ -6,14 +6,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from attrs import evolve
 
+from middlewares._parts.options import check_type
 from middlewares._parts.screening import REFUSAL, Side, as_policy, check_options, leaves, screening
 from middlewares._parts.terms import Terms
+from middlewares.pii.reading import attached_text
 from pipeline import (
     Add,
+    AgentCall,
     Blocked,
     Context,
     Handler,
     Layer,
+    Media,
     Message,
     ModelRequest,
     Outcome,
@@ -28,25 +32,27 @@ __all__ = ["guardrail"]
 def guardrail(
     terms: Iterable[str],
     *,
+    allow: Iterable[str] = (),
+    keep_accents: bool = False,
     on: Side = "input",
     message: str = REFUSAL,
 ) -> Layer[Any, Any]:
     """Block a turn that holds one of `terms` as a whole word or phrase, and reply with `message`.
 
-    Put it on the `model` stack, where it also leaves older forbidden messages out of the request.
-    On `run` and `agent` it sees only the new message, and not a seeded `history`.
-
-    Case, accents, spacing and invisible characters make no difference. A user's forbidden message
-    adds 1 to `user:violation_count`.
+    Case, accents, spacing, escapes, emphasis and invisible characters make no difference. A user's
+    forbidden message adds 1 to `user:violation_count`. One in the history is kept from the model.
 
     Args:
         terms: The forbidden words and phrases.
+        allow: Phrases in which a term is harmless, such as "life hack".
+        keep_accents: Whether words that differ only in their accents are different words.
         on: "input" is the user's message or, on the `tool` stack, the tool's result. "output" is
             the model's text and tool arguments, and checking it holds a stream back. Or "both".
         message: What a refused user sees.
     """
     check_options(on, message)
-    forbidden = Terms(terms)
+    check_type(bool, keep_accents=keep_accents)
+    forbidden = Terms(terms, allow, keep_accents=keep_accents)
     if not forbidden:
         raise ValueError("guardrail needs at least one term.")
 
@@ -73,10 +79,17 @@ def guardrail(
         if on != "output" and isinstance(payload, ModelRequest):
             history = scan(payload.messages)
             if history.cutting_from is None:  # The scan has cleared this turn's message.
-                payload = _without(history.cuts, payload) if history.cuts else payload
+                if history.cuts:
+                    payload = evolve(payload, messages=_without(history.cuts, payload.messages))
                 if on == "input":
                     return await next(ctx, payload)
                 return await screen_output(ctx, payload, next)
+        elif on != "output" and isinstance(payload, Message | AgentCall) and ctx.history:
+            length, cuts, cutting_from = scan(ctx.history)
+            # An agent's history ends with this turn, which is checked next. A run's does not.
+            if cutting_from is not None and isinstance(payload, Message):
+                cuts = (cutting_from, length, cuts)
+            ctx = ctx.with_history(_without(cuts, ctx.history)) if cuts else ctx
         return await screen(ctx, payload, next)
 
     return as_policy("guardrail", {"terms": len(forbidden)}, on, layer, {})
@@ -94,13 +107,13 @@ class _History(NamedTuple):
     cutting_from: int | None = None  # Set if the latest user message is forbidden.
 
 
-def _without(cuts: _Cuts, request: ModelRequest) -> ModelRequest:
-    kept, until = [], len(request.messages)
+def _without(cuts: _Cuts, messages: tuple[Message, ...]) -> Iterator[Message]:
+    kept, until = [], len(messages)
     while cuts:
         start, end, cuts = cuts
-        kept.append(request.messages[end:until])
+        kept.append(messages[end:until])
         until = start
-    return evolve(request, messages=chain(request.messages[:until], *reversed(kept)))
+    return chain(messages[:until], *reversed(kept))
 
 
 def _texts(message: Message) -> Iterator[str]:
@@ -114,6 +127,9 @@ def _texts(message: Message) -> Iterator[str]:
         if isinstance(part, ToolCall | ToolResult):
             data = part.args if isinstance(part, ToolCall) else part.value
             yield from (str(leaf) for leaf in leaves(data) if leaf is not None)
+        for media in part.media if isinstance(part, ToolResult) else [part]:
+            if isinstance(media, Media):
+                yield attached_text(media)[0]
 
 
 async def _count_violation(ctx: Context, said: Message) -> None:

@@ -79,7 +79,7 @@ def judge(
         return None
 
     screen = screening(check, on)
-    inside = {"*:mask": "its model would see the data that mask hides"}
+    inside = {"any:mask": "its model would see the data that mask hides"}
     return as_policy("judge", {"model": name_of(ask)}, on, screen, inside)
 
 
@@ -91,13 +91,14 @@ def _question(said: Message) -> Message:
         "tool_calls": [{"name": call.name, "arguments": call.args} for call in said.tool_calls],
         "tool_results": [result.value for result in said.tool_results],
     }
-    shown = {"author": _AUTHORS[said.role]} | {key: it for key, it in content.items() if it}
+    shown = {"author": _AUTHORS[said.role]} | {key: part for key, part in content.items() if part}
     media = [part for part in said.parts if isinstance(part, Media)]
+    media += [item for result in said.tool_results for item in result.media]
     return Message.user(json.dumps(shown, ensure_ascii=False), *media)
 
 
 def _fingerprint(question: Message) -> str:
-    media = [(it.uri, hash(it.data)) for it in question.parts if isinstance(it, Media)]
+    media = [(part.uri, hash(part.data)) for part in question.parts if isinstance(part, Media)]
     return digest(question.text, media)
 
 

@@ -1,22 +1,34 @@
 """Show the model placeholders, and everyone else the real values."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from middlewares.pii.finder import KINDS, Detector, Finder, Patterns, Span, finder, merged
-from middlewares.pii.placeholders import (
-    mentions,
-    numbered,
-    prefix_of,
-    restored,
-    restorer,
-    typed_placeholders,
+from middlewares.pii.finder import (
+    KINDS,
+    Detector,
+    Finder,
+    Hit,
+    Patterns,
+    Span,
+    both_ways,
+    finder,
+    hits,
 )
-from middlewares.pii.rewriting import Memo, edit_failure, edit_message, replaced
+from middlewares.pii.placeholders import (
+    LOG,
+    Mentions,
+    Restorer,
+    Vault,
+    prefix_of,
+    spellings,
+    typed_placeholders,
+    value_of,
+)
+from middlewares.pii.reading import read
+from middlewares.pii.rewriting import Editor, Memo, label, unhurried
 from pipeline import (
     Append,
     Context,
@@ -26,18 +38,16 @@ from pipeline import (
     ModelRequest,
     ModelResponse,
     Outcome,
+    Thought,
+    Tool,
+    ToolResult,
     describe,
     streaming,
 )
 
 __all__ = ["mask"]
 
-_LOG = "private:mask"
-
-
-class _Masked(NamedTuple):
-    messages: tuple[Message, ...]
-    placeholders: Mapping[str, str]  # by value, for the values in these messages
+_AS_WRITTEN = "mask"  # In a restored thought's provider data: the thought that was signed.
 
 
 def mask(
@@ -45,6 +55,7 @@ def mask(
     kinds: Iterable[str] = KINDS,
     patterns: Patterns | None = None,
     detectors: Iterable[Detector] = (),
+    allow: Iterable[str] = (),
 ) -> Hooks:
     """Hooks under which the model sees `[EMAIL_1]` where tools, history and the user have the
     address. A placeholder keeps its meaning for the whole session. It always streams.
@@ -53,132 +64,189 @@ def mask(
         kinds: Which of email, phone, card, iban, ssn, ip and secret to hide.
         patterns: More kinds, each with a regular expression.
         detectors: Functions from a text to its spans, as `find_pii` takes.
+        allow: Values that the model may see, or patterns such as "*@example.com".
     """
-    find = finder(kinds, patterns, detectors)
+    find = finder(kinds, patterns, detectors, allow)
     memo = Memo()
-    as_message = lru_cache(maxsize=16)(Message.user)  # So that instructions too are masked once.
+    in_briefing = lru_cache(maxsize=512)(find.spans)  # Sessions share instructions and tools.
 
     @streaming
     @describe("mask", find.options, points=["model"], roles=["mask"])
     async def layer(
         ctx: Context, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:
-        known = numbered(ctx.state.get(_LOG, ())).items()
+        ctx = ctx.latest()
+        session = _session(ctx, request.messages, memo, find)
+        ctx.hide(session.concealed)
 
-        def holds(work: _Masked | None) -> bool:
-            # Sessions can share a seeded message, and each numbers its values in its own way.
-            return work is not None and work.placeholders.items() <= known
+        briefing = _Briefing(request.instructions, request.tools)
+        told, brief = session.briefed
+        if told != briefing:
+            ctx, (brief,) = await session.masked(ctx, [briefing], in_briefing)
+            session.briefed = briefing, brief
 
-        done = earlier if holds(earlier := memo.recall(request.messages)) else _Masked((), {})
-        messages = (as_message(request.instructions), *request.messages[len(done.messages) :])
-        places = [memo.of(message) for message in messages]
-        masked: list[Any] = [place.get("masked") for place in places]
-        if new := [at for at, work in enumerate(masked) if not holds(work)]:
-            ctx, fresh = await _masked(ctx, [messages[at] for at in new], find)
+        done = memo.recall(request.messages)
+        if done is None or done.session is not session:
+            done = _Masked(session, (), frozenset())
+        rest = request.messages[len(done.content) :]
+        works: list[Any] = [memo.of(message).get("masked") for message in rest]
+        if new := [at for at, work in enumerate(works) if not work or work.session is not session]:
+            ctx, fresh = await session.masked(ctx, [rest[at] for at in new], find.spans)
             for at, work in zip(new, fresh, strict=True):
-                masked[at] = places[at]["masked"] = work
+                works[at] = memo.of(rest[at])["masked"] = work
+        messages = (*done.content, *(work.content for work in works))
+        added = frozenset[str]().union(*(work.used for work in works))
+        used = done.used if added <= done.used else done.used | added
+        memo.keep(request.messages, _Masked(session, messages, used))
 
-        instructions, history = masked[0], _joined([done, *masked[1:]])
-        memo.keep(request.messages, history)
-        # Only what this request holds can come back, so guessing a placeholder gains nothing.
-        used = {**instructions.placeholders, **history.placeholders}
-        values = dict(zip(used.values(), used, strict=True))
-        request = evolve(
-            request, instructions=instructions.messages[0].text, messages=history.messages
-        )
-        return await (_unmasking(ctx, request, next, values) if values else next(ctx, request))
+        instructions, tools = brief.content
+        request = evolve(request, messages=messages, instructions=instructions, tools=tools)
+        if not (session.vault.values and (used or brief.used)):
+            return await next(ctx, request)
+        in_json = request.output_schema is not None
+        restorer = Restorer(session.vault, [used, brief.used], in_json=in_json)
+        inner = ctx.with_send(lambda chunk: ctx.send(evolve(chunk, text=restorer.feed(chunk.text))))
+        editor = Editor(restorer.find, value_of)
+        return (await next(inner, request)).map(partial(_restored, editor)).alt(editor.failure)
 
     return Hooks(model=[layer])
 
 
-def _joined(pieces: Sequence[_Masked]) -> _Masked:
-    messages: list[Message] = []
-    placeholders: dict[str, str] = {}
-    for piece in pieces:
-        messages += piece.messages
-        placeholders |= piece.placeholders
-    return _Masked(tuple(messages), placeholders)
+class _Briefing(NamedTuple):
+    """What a model is told beside the messages."""
+
+    instructions: str
+    tools: tuple[Tool, ...]
 
 
-async def _masked(
-    ctx: Context, messages: Sequence[Message], find: Finder
-) -> tuple[Context, list[_Masked]]:
-    """Mask these messages, first giving each new value a place in the session's log."""
-    log = ctx.state.get(_LOG, ())
-    placeholders, detected = numbered(log), cache(find.__call__)
-    texts = _texts(messages)
-    kinds = {
-        text[span.start : span.end]: span.kind
-        for text, field in texts
-        for span in detected(text, field)
-    }
-    names = {prefix_of(kind) for kind in (*KINDS, *dict(find.patterns), *kinds.values())}
-    names.update(kind for batch in log for kind, _ in batch)
-    mentioned = mentions([*placeholders, *kinds])
-
-    @cache
-    def spans(text: str, field: str) -> list[Span]:
-        return merged([*detected(text, field), *typed_placeholders(text, names), *mentioned(text)])
-
-    unseen = {
-        value: prefix_of(kinds.get(value, span.kind))
-        for text, field in texts
-        for span in spans(text, field)
-        if (value := text[span.start : span.end]) not in placeholders
-    }
-    if unseen:
-        ctx = await ctx.apply(Append(_LOG, [[name, value] for value, name in unseen.items()]))
-        placeholders = numbered(ctx.state[_LOG])
-
-    def masked(message: Message) -> _Masked:
-        used: dict[str, str] = {}
-
-        def placeholder(_: str, value: str) -> str:
-            if value not in placeholders:
-                return ""  # Half a value, in one text part of several. They are masked as one.
-            return used.setdefault(value, placeholders[value])
-
-        def edit(text: str, field: str) -> str:
-            return replaced(text, spans(text, field), placeholder)
-
-        return _Masked((edit_message(message, edit),), used)
-
-    return ctx, [masked(message) for message in messages]
+class _Masked(NamedTuple):
+    session: "_Session"
+    content: Any
+    used: frozenset[str]  # The placeholders in it, and anything that is spelt like one.
 
 
-def _texts(messages: Iterable[Message]) -> list[tuple[str, str]]:
-    """Each text that an edit of these messages would be given, with its field."""
-    texts: list[tuple[str, str]] = []
+class _Session:
+    """One mask's work for one session. It is kept on the messages, and freed with them."""
 
-    def note(text: str, field: str) -> str:
-        texts.append((text, field))
-        return text
+    def __init__(self, key: object, find: Finder) -> None:
+        self.key, self.vault, self._find = key, Vault(), find
+        self.briefed = _Briefing("", ()), _Masked(self, ("", ()), frozenset())
 
-    for message in messages:
-        edit_message(message, note)
-    return texts
+    async def masked(
+        self, ctx: Context, items: Sequence[Any], detect: Callable[[str, str], list[Span]]
+    ) -> tuple[Context, list[_Masked]]:
+        """Mask messages or a briefing, first giving each new value a place in the log."""
+        vault, kinds = self.vault, {*self.vault.counts}
+        find, values = await unhurried(lambda: self._search(items, cache(detect), kinds), items)
+        batch = [[kind, value] for value, kind in values.items() if value not in vault.placeholders]
+        if batch:
+            ctx = await ctx.apply(Append(LOG, batch))
+            vault.catch_up(ctx.state[LOG])
+        return ctx, await unhurried(lambda: [self._mask(it, find, kinds) for it in items], items)
+
+    def _search(
+        self, items: Sequence[Any], detect: Callable[[str, str], list[Span]], kinds: set[str]
+    ) -> tuple[Callable[[str, str], list[Hit]], dict[str, str]]:
+        """A search for all that must be masked in these items, and the kind of each value."""
+        texts: list[tuple[str, str]] = []
+
+        def note(text: str, field: str) -> list[Hit]:
+            texts.append((text, field))
+            return []
+
+        for item in items:
+            _edit(Editor(note, value_of), item)
+        new = Mentions()
+        for text, field in texts:
+            for hit in hits(text, spans) if (spans := detect(text, field)) else ():
+                new.add(hit.value, hit.kind)
+        kinds.update(map(prefix_of, {*KINDS, *dict(self._find.patterns), *new.kinds.values()}))
+
+        @cache
+        def find(text: str, field: str) -> list[Hit]:
+            spans = [*detect(text, field), *typed_placeholders(text, kinds)]
+            spans += self._mentioned(text, new)
+            return hits(text, spans) if spans else []
+
+        values: dict[str, str] = {}
+        for text, field in texts:
+            for hit in find(text, field):
+                values.setdefault(hit.value, prefix_of(hit.kind))
+        return find, values
+
+    def _mentioned(self, text: str, *others: Mentions) -> list[Span]:
+        searches = [search for search in (self.vault.mentions, *others) if search.kinds]
+        return [span for search in searches for span in both_ways(search, text, read(text))]
+
+    def _mask(self, item: Any, find: Callable[[str, str], list[Hit]], kinds: set[str]) -> _Masked:
+        given, typed = set[str](), set[str]()
+        look_alikes = spellings(frozenset(kinds))
+
+        def noting(text: str, field: str) -> list[Hit]:
+            typed.update(match[0] for match in look_alikes.finditer(text))
+            return find(text, field)
+
+        def placeholder(hit: Hit) -> str:
+            given.add(self.vault.placeholders[hit.value])
+            return self.vault.placeholders[hit.value]
+
+        masked = _edit(Editor(noting, placeholder, self._has_value), item)
+        if isinstance(item, Message) and any(isinstance(part, Thought) for part in item.parts):
+            masked = self._with_signed_thoughts(item, masked, given)
+        # What was typed just like a placeholder has been masked, as a value of its own.
+        return _Masked(self, masked, frozenset(given | typed.difference(self.vault.placeholders)))
+
+    def _with_signed_thoughts(self, stored: Message, masked: Message, used: set[str]) -> Message:
+        """Providers want a thought back just as they signed it, so that is what they get."""
+        if not used:
+            return masked
+        respell = Editor(Restorer(self.vault, [used], in_json=False).find, lambda hit: hit.kind)
+        originals = [
+            Thought(**part.provider[_AS_WRITTEN])
+            for part in stored.parts
+            if isinstance(part, Thought) and _AS_WRITTEN in part.provider
+        ]
+        signed = {respell.text(thought.text): thought for thought in originals}
+        parts = [signed.get(p.text, p) if isinstance(p, Thought) else p for p in masked.parts]
+        return evolve(masked, parts=parts)
+
+    def _has_value(self, text: str) -> bool:
+        return bool(self._find.spans(text) or self._mentioned(text))
+
+    def concealed(self, content: Message | ToolResult) -> Message | ToolResult:
+        """For logs and verdicts: the content without anything that the model may not see."""
+        editor = Editor(
+            lambda text, field: hits(text, self._find.spans(text, field) + self._mentioned(text)),
+            lambda hit: self.vault.placeholders.get(hit.value) or label(hit),
+        )
+        return editor.message(content) if isinstance(content, Message) else editor.part(content)
 
 
-async def _unmasking(
-    ctx: Context,
-    request: ModelRequest,
-    next: Handler[ModelRequest, ModelResponse],
-    values: Mapping[str, str],
-) -> Outcome[ModelResponse]:
-    """Call the model, and put the values back into all that it says."""
-    in_text = values
-    if request.output_schema is not None:  # The text is JSON, and a value must not break it.
-        in_text = {name: json.dumps(it, ensure_ascii=False)[1:-1] for name, it in values.items()}
+def _session(ctx: Context, messages: Sequence[Message], memo: Memo, find: Finder) -> _Session:
+    """The work that earlier calls left on these messages, if it is this session's."""
+    key, log = (ctx.app, ctx.user_id, ctx.session_id, ctx.rehearsal), ctx.state.get(LOG, ())
+    works = (memo.of(message).get("masked") for message in reversed(messages))
+    session: _Session | None = next((work.session for work in works if work), None)
+    if session is None or session.key != key or not session.vault.leads_to(log):
+        session = _Session(key, find)
+    session.vault.catch_up(log)
+    return session
 
-    def edit(text: str, field: str) -> str:
-        if not field:
-            return restored(text, in_text)
-        return values.get(f"[{text}]") or restored(text, values)  # Models drop the brackets here.
 
-    def unmasked(response: ModelResponse) -> ModelResponse:
-        return evolve(response, message=edit_message(response.message, edit))
+def _edit(editor: Editor, item: Message | _Briefing) -> Any:
+    if isinstance(item, Message):
+        return editor.message(item)
+    return _Briefing(editor.text(item.instructions), tuple(map(editor.tool, item.tools)))
 
-    feed = restorer(in_text)
-    inner = ctx.with_send(lambda chunk: ctx.send(evolve(chunk, text=feed(chunk.text))))
-    result = await next(inner, request)
-    return result.map(unmasked).alt(lambda failure: edit_failure(failure, edit))
+
+def _restored(editor: Editor, response: ModelResponse) -> ModelResponse:
+    message = editor.message(response.message, streamed=True)
+    if message is response.message:
+        return response
+    written = (part for part in response.message.parts if isinstance(part, Thought))
+    parts = list(message.parts)
+    for index, part in enumerate(parts):
+        if isinstance(part, Thought) and (thought := next(written)).provider and not part.provider:
+            original = {"text": thought.text, "provider": thought.provider}
+            parts[index] = Thought(part.text, {_AS_WRITTEN: original})
+    return evolve(response, message=evolve(message, parts=parts))

@@ -9,9 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from returns.result import Failure, Success
 
-from middlewares._parts.options import (
-    check_choice,
-)
+from middlewares._parts.options import check_choice
 from pipeline import (
     AgentCall,
     Blocked,
@@ -22,7 +20,9 @@ from pipeline import (
     Layer,
     Message,
     ModelRequest,
+    ModelResponse,
     Outcome,
+    Reply,
     ToolCall,
     ToolError,
     ToolResult,
@@ -31,10 +31,7 @@ from pipeline import (
 )
 
 REFUSAL = "I can't help with that request."
-_OUTSIDE_AN_OUTPUT_CHECK = {
-    "tool:rewriter": "arguments could change after they were checked",
-    "*:save_artifacts": "a reply would be saved before it was checked",
-}
+_OUTSIDE_AN_OUTPUT_CHECK = {"*:save_artifacts": "a reply would be saved before it was checked"}
 
 Side: TypeAlias = Literal["input", "output", "both"]
 # Gives `None` to let a message pass, `Blocked` to refuse it, or another failure if it cannot tell.
@@ -73,7 +70,7 @@ def screening(check: Check, on: Side) -> Screen:
             return Failure(refusal)
         result = await next(ctx, payload)
         if output and isinstance(result, Success):
-            answer = result.unwrap().message
+            answer = _answer(result.unwrap())
             # The empty reply of an agent that hands over has nothing to check.
             if any(answer.parts) and (refusal := await check(ctx, answer)):
                 return Failure(refusal)
@@ -94,6 +91,15 @@ def _user_message(payload: Message | AgentCall | ModelRequest) -> Message | None
     if isinstance(payload, ModelRequest):
         return next((it for it in reversed(payload.messages) if it.role == "user"), None)
     return payload.message if isinstance(payload, AgentCall) else payload
+
+
+def _answer(answer: Reply | ModelResponse) -> Message:
+    """All that would go out: a reply brings what was said on the way, and a layer's `output`."""
+    if not isinstance(answer, Reply):
+        return answer.message
+    earlier = [f"{chunk.text}\n\n" for chunk in answer.earlier]
+    output = [] if answer.output is None else [f"\n\n{answer.output}"]
+    return Message.model(*earlier, *answer.message.parts, *output)
 
 
 def _told(result: Outcome[ToolResult]) -> Message | None:

@@ -13,6 +13,7 @@ def find_pii(
     kinds: Iterable[str] = KINDS,
     patterns: Patterns | None = None,
     detectors: Iterable[Detector] = (),
+    allow: Iterable[str] = (),
 ) -> list[Span]:
     """The personal data in `text`, as spans in order, none overlapping.
 
@@ -20,12 +21,14 @@ def find_pii(
     [Span(start=9, end=24, kind='email')]
 
     Args:
-        text: Any text. Letter case, accents, full-width forms and invisible characters make no
-            difference to the built-in kinds, and offsets count the text as given.
+        text: Any text. Escapes, emphasis, colours, letter case, accents and invisible characters
+            make no difference to the built-in kinds, and offsets count the text as given.
         kinds: Which of email, phone, card, iban, ssn, ip and secret to look for.
-        patterns: More kinds, each with a regular expression that reads the text as given.
+        patterns: More kinds, each with a regular expression.
         detectors: Functions from a text to its spans, such as a model that finds names.
+        allow: Values to leave alone, or patterns such as "*@example.com".
     """
     if not isinstance(text, str):
         raise TypeError(f"find_pii reads a str, not {type(text).__name__}: decode or convert it.")
-    return finder(kinds, patterns, detectors)(text)
+    found = finder(kinds, patterns, detectors, allow)(text)
+    return [Span(hit.start, hit.end, hit.kind) for hit in found]

@@ -8,7 +8,12 @@ from middlewares.pii.cues import LOOK_ALIKES, Cue, cue_around, cue_before
 Candidate = tuple[int, int, str]
 """Start, end and kind in folded text. With no kind, a stretch that a rule is looking at."""
 
-_RUN = re.compile(r"[0-9+(][0-9+()./ \t-]*+(?=((?:,? ?(?:x|ext\.?|extension) ?[0-9]{0,6})?))")
+# A short run matters only at the end of a stream, where it may grow.
+_RUN = re.compile(
+    r"""[0-9+(](?:[0-9+()./ \t-]{6,}+|[0-9+()./ \t-]*+(?!(?s:.){96}))
+        (?=((?:,?\ ?(?:x|ext\.?|extension)\ ?[0-9]{0,6})?))""",
+    re.VERBOSE,
+)
 _EXTENSION = re.compile(r",? ?(?:x|ext\.?|extension) ?\d{1,6}")
 
 _SSN = r"\d{3}-\d\d-\d{4}"
@@ -28,10 +33,20 @@ _GROUPED_CARD = re.compile(
     r"(?<![\d.-])(?=(\d{4}( ?[ -] ?)(?:\d{4}\2\d{4}\2\d{4}|\d{6}\2\d{5}))\b)"
 )
 _CARD_SHAPE = re.compile(r"\d+|\d{4}(?:[ .-]+\d{3,7}){2,3}(?:[ -]\d{1,3})?")
-_ISSUER = re.compile(r"4|5[0-8]|6|3[04-9]|2[2-7]|(?:2131|1800)\d{11}\Z")
+# Each issuer with its usual lengths. Others need a cue, as one id in ten passes the checksum.
+_ISSUER = re.compile(
+    r"(?:4\d|5[0-8]|6\d|35|2[2-7])\d{14}|4\d{12}|3[47]\d{13}|3[0689]\d{12}|(?:2131|1800)\d{11}"
+)
 _NOT_A_PHONE = re.compile(
     rf"{_DATE}|{_DOTTED_QUAD}|\+?\d{{1,3}}\.\d+|\d+\.\d\d?|(?:(?:19|20)\d\d[ /-]*){{2,}}"
     r"|\((?:19|20)\d\d\) \d{1,4}-\d{1,4}"  # a citation's year and pages
+)
+_EPOCH = re.compile(r"1\d{9}(?:\d{3})?(?:\.\d+)?")
+# These have a phone number's shape, and need a cue.
+_ROW_OF_FIGURES = re.compile(
+    r"""\d\d0[ /-]+\d\d0[ /-]+\d\d00 | (?:128|256|512)[ /-]+(?:256|512|768)[ /-]+\d+
+      | 0123456789\d? | 0\d(?:[ ]\d\d){5,} | \(\d+\)[ ]?\d+\.\d+""",
+    re.VERBOSE,
 )
 _NATIONAL = re.compile(
     rf"""{_AMERICAN} | (?:1\ )?[2-9]\d\d(?:[ /]|\ -\ )\d{{3}}(?:[ -]|\ -\ )\d{{4}}
@@ -39,13 +54,15 @@ _NATIONAL = re.compile(
       | (?:\d\ )?\(\d{{2,5}}\)[ .-]?\d{{3,7}}(?:[ .-]\d{{2,4}}){{0,2}}           # (area code)""",
     re.VERBOSE,
 )
-_GLUED_BEFORE = re.compile(r"(?<=[a-z_$€£¥₹])|(?<=[a-z]-)|(?<=\d[:,])(?=\d{1,3}[ .])")
-_GLUED_AFTER = re.compile(r"[a-z_%]|:\d")
+_GLUED_BEFORE = re.compile(
+    r"(?<=[a-z$€£¥₹#])|(?<=[a-z0-9]_)|(?<=[a-z]-)|(?<=\d[:,])(?=\d{1,3}[ .])"
+)
+_GLUED_AFTER = re.compile(r"[a-z%]|[:_]\d|_[a-z]|\.(?:pdf|png|jpe?g|csv|txt|zip|log|json|html?)\b")
 
 
-def numbers(text: str, start: int) -> Iterator[Candidate]:
+def numbers(text: str, start: int, stop: int) -> Iterator[Candidate]:
     """Each run of digits and separators, and the personal numbers in it."""
-    for run in _RUN.finditer(text, start):
+    for run in _RUN.finditer(text, start, stop):
         yield run.start(), run.end(1), ""
         at, end = run.span()
         while end - at >= 7 and (value := _VALUE.search(text, at, end)):
@@ -76,7 +93,7 @@ def _international_end(text: str, start: int, end: int) -> int:
 
 
 def _judged(text: str, start: int, end: int) -> Iterator[Candidate]:
-    value = text[start:end]
+    value = re.sub(r"(?<=^\d{7})(\d*)\.0$", r"\1", text[start:end])  # A column with gaps is floats.
     digits = _digits(value)
     if len(digits) < 7:
         return
@@ -95,15 +112,23 @@ def _judged(text: str, start: int, end: int) -> Iterator[Candidate]:
 def _kind(value: str, digits: str, cue: Cue) -> str:
     """A number counts when it validates, has a telling shape, or is named by a cue."""
     if "+" in value:
-        return "phone" if 8 <= len(digits) <= 16 and not _NOT_A_PHONE.fullmatch(value) else ""
+        if not 8 <= len(digits) <= 16 or _NOT_A_PHONE.fullmatch(value):
+            return ""
+        if cue.kind == "phone" or not re.fullmatch(r"\+ ?\d+(?:\.\d+)?", value):
+            return "phone"
+        return "phone" if _could_be_dialled(value) else ""  # Or else it is a signed number.
     unmistakable = "(" in value or (_GROUPED_CARD.match(value) and _is_card(digits))
     if cue.adjacent and cue.kind in LOOK_ALIKES and not unmistakable:
         return ""
     if 12 <= len(digits) <= 19 and _CARD_SHAPE.fullmatch(value):
         named = cue.kind == "card" and (cue.adjacent or len(digits) == 16 or _luhn(digits))
-        if named or _is_card(digits):
+        long = len(digits) == 19 and digits[0] in "46" and not value.isdigit() and _luhn(digits)
+        if named or long or _is_card(digits):
             return "card"
     if re.fullmatch(_SSN, value) and cue != ("phone", True):
+        never_issued = re.match(r"000|666|...-00|.*0000", value)
+        return "" if never_issued and cue.kind != "ssn" else "ssn"
+    if cue == ("ssn", True) and len(value) == len(digits) == 8:  # A spreadsheet drops a first 0.
         return "ssn"
     if cue.kind == "ssn" and re.fullmatch(r"\d{3}[ ./-]*\d\d[ ./-]*\d{4}", value):
         return "ssn"
@@ -113,8 +138,13 @@ def _kind(value: str, digits: str, cue: Cue) -> str:
 def _is_phone(value: str, length: int, cue: Cue) -> bool:
     if length > 15 or _NOT_A_PHONE.fullmatch(value):
         return False
-    if cue.kind == "phone" and (cue.adjacent or length in (10, 11) or not value.isdigit()):
+    likely = (length in (10, 11) or not value.isdigit()) and not _EPOCH.fullmatch(value)
+    if cue.kind == "phone" and (cue.adjacent or likely):
         return True
+    if _ROW_OF_FIGURES.fullmatch(value) or (
+        re.fullmatch(r"\d{3} \d{3} \d{4}", value) and not _is_american(value)
+    ):
+        return False
     return length >= (8 if "(" in value else 10) and bool(_NATIONAL.fullmatch(value))
 
 
@@ -127,12 +157,27 @@ def _digits(value: str) -> str:
 
 
 def _is_card(digits: str) -> bool:
-    return len(digits) >= 13 and bool(_ISSUER.match(digits)) and _luhn(digits)
+    return bool(_ISSUER.fullmatch(digits)) and _luhn(digits)
 
 
 def _luhn(digits: str) -> bool:
     doubled = digits[-2::-2].translate(str.maketrans("0123456789", "0246813579"))
     return sum(map(int, digits[::-2] + doubled)) % 10 == 0
+
+
+def _is_american(number: str) -> bool:
+    """Three plain figures that rise, or that are in no plan, are more likely a row of results."""
+    area, exchange, line = map(int, number.split())
+    if 555 in (area, exchange) or (exchange, line) == (123, 4567):
+        return True  # Made up, and so in no plan.
+    return not (area < exchange and line % 10 == 0) and _in_numbering_plan(f"+1{number}")
+
+
+def _could_be_dialled(number: str) -> bool:
+    digits = _digits(number)
+    if "0000" in digits[:7] or re.search(r"\d{4}\.", number):
+        return False
+    return len(digits) >= 11 or _in_numbering_plan(number)
 
 
 def _in_numbering_plan(number: str) -> bool:

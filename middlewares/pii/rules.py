@@ -2,7 +2,7 @@
 
 Streaming rests on three promises that every rule keeps:
 
-- it reads at most `BEHIND` characters before a candidate;
+- it reads at most `CONTEXT` characters before a candidate;
 - after a candidate it reads only the word that starts within `_GAP` characters;
 - whatever may grow into a match is a candidate by the end of its first word.
 
@@ -14,29 +14,48 @@ import ipaddress
 import re
 import string
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from middlewares.pii.cues import cue_before
+from middlewares.pii.cues import LOOK_ALIKES, cue_before
 from middlewares.pii.numbers import Candidate, numbers
-from middlewares.pii.secrets import named_secrets, private_keys, tokens, url_passwords
+from middlewares.pii.reading import outline
+from middlewares.pii.secrets import is_secret, named_secrets, private_keys, tokens, url_passwords
+from middlewares.pii.structure import Cell, Row, json_lists
+
+CONTEXT = 200
 
 # Scripts written without spaces are left out: there an address starts where the script changes.
 _LETTERS = r"a-zß-öø-\u02af\u0370-\u0dff"
 _LONGEST_WORD = 64
 _GAP = 3
-_WORD = re.compile(rf"[{_LETTERS}0-9._%+'&#@:/-]*")
+_WORD = re.compile(rf"[{_LETTERS}0-9._%+'&#@:/~=|-]*")
 
-_AT_DOMAIN = re.compile(rf"(?:@|%40)[{_LETTERS}0-9.-]{{0,255}}")
+_AT_DOMAINS = [re.compile(rf"{sign}[{_LETTERS}0-9.-]{{0,255}}") for sign in ("@", "%40")]
 _MAILBOX = re.compile(rf"[{_LETTERS}0-9._%+'&#-]*")  # Not "=", for the sake of "to=bob@...".
 _DOMAIN = re.compile(rf"(?:@|%40)(?:[{_LETTERS}0-9-]++\.)+(?:xn--[a-z0-9-]+|[{_LETTERS}]{{2,}})")
-_NOT_AN_EMAIL = re.compile(r"git@.*|.*\.(?:png|jpe?g|gif|svg|webp)")
+_NOT_AN_EMAIL = re.compile(
+    r"git@.*|.*\.(?:png|jpe?g|gif|svg|webp|js|css|json|patch|tgz|service|socket|timer)"
+    r"|.*@(?:openssh\.com|libssh\.org|[\d.]+[.-][\w.-]+(?<!\.com)(?<!\.net)(?<!\.cn))"
+)
+_ENCODED_BREAK = re.compile(r".*%(?:0[9ad]|2[02c]|3[a-f])")
 _URL_USER = re.compile(r"://[^\s/:@]*:\Z")
 
-_IPV4 = re.compile(r"[0-9](?<![0-9a-z]\d)(?<!\d\.\d)\d{0,2}(?:\.\d{1,3}){3}(?!\.?\d|[a-z])")
+_IPV4 = re.compile(r"[0-9](?<!\d\d)(?<!\d\.\d)\d{0,2}(?:\.\d{1,3}){3}(?!\.?\d|[a-z])")
+_NOBODYS = re.compile(r"(?:0|127|255)\.")  # This machine, and masks.
+_PINNED = re.compile(r"(?:[=<>~!]=[ ]?|[\^~§]|[a-z][-@/_]?)\Z")
+_VERSION_LIKE = re.compile(r"(?:\d|1[1-9])\.[12]?\d\.[12]?\d\.[12]?\d")
+_AS_ADDRESS = re.compile(r":\d|/\d| - ")
 _COLON_HEX = re.compile(r":[0-9a-f:][0-9a-f:.]*+")
 _HEXTET = re.compile(r"(?<![0-9a-z])[0-9a-f]{1,4}\Z")
 _LIKELY_IPV6 = re.compile(r"(?:[2f][0-9a-f]{3}|::ffff):.*\w|(?=.*\d):*(?:\w+:+){2}.*")
 
 _IBAN = re.compile(r"[0-9](?<=[a-z]{2}\d)(?<![a-z0-9]{4})\d(?=((?:(?:-|  ?)?[a-z0-9]){0,31}))")
+_SHAPES = bytes.maketrans((string.ascii_lowercase + string.digits).encode(), b"a" * 26 + b"0" * 10)
+_CELL_VALUE = re.compile(
+    r""" *+(?:"((?:[^"\n]|"")*+)"|\x02([^\x02\n]*+)\x02|[`']([^`'\n]*+)[`']|([^\s"]++)(?=\s*$|"))"""
+)
+_NOTHING = re.compile(r"\W*|n/?a|nan|null|none|yes|no|true|false")
+_FOUR_DIGITS = re.compile(r"(?:\D*+\d){4}")
 _SIX_DIGITS = re.compile(r"(?:\D*+\d){6}")
 _LETTERS_AS_NUMBERS = {ord(letter): str(int(letter, 36)) for letter in string.ascii_lowercase}
 _IBAN_COUNTRIES = """
@@ -45,10 +64,53 @@ _IBAN_COUNTRIES = """
     pl ps pt qa ro rs ru sa sc sd se si sk sm so st sv tl tn tr ua va vg xk ye"""
 
 
-def candidates(text: str, start: int) -> list[Candidate]:
-    """Everything that the rules look at from `start` on. The text before it is only context."""
-    rules = _RULES if _OPENING.search(text, start) else _WORD_RULES
-    return [found for rule in rules for found in rule(text, start)]
+def candidates(text: str, start: int, rows: Sequence[Row]) -> list[Candidate]:
+    """Everything that the rules look at from `start` on. The text before it is only context.
+
+    In the `rows` of tables, a number's cue is its column's header, and not the cells before it.
+    """
+    found = [*tokens(text, start), *private_keys(text, start), *named_secrets(text, start)]
+    if "@" in text or "%40" in text:
+        found += _emails(text, start)
+    if ":" in text:
+        found += *_ipv6(text, start), *url_passwords(text, start)
+    edges = [start, *(edge for row in rows for edge in (row.start, row.end)), len(text)]
+    for first, stop in zip(edges[::2], edges[1::2], strict=True):
+        found += _by_cue(text, first, stop)
+    for row in [*rows, *json_lists(text, start)]:
+        found.append((row.start, row.end, ""))
+        found += (value for cell in row.cells for value in _in_cell(text, cell))
+    return found
+
+
+def _by_cue(text: str, start: int, stop: int) -> list[Candidate]:
+    shapes = outline(text[start:stop], _SHAPES)
+    if not (b"0" in shapes or b"+" in shapes or b"(" in shapes):
+        return []
+    found = list(numbers(text, start, stop))
+    if b"0.0" in shapes:
+        found += [ip for run in found if not run[2] for ip in _ipv4(text, run[0], run[1])]
+    at = shapes.find(b"00")
+    while at >= 0:
+        found += _iban(text, start + at)
+        at = shapes.find(b"a00", at) + 1 or -1
+    return found
+
+
+def _in_cell(text: str, cell: Cell) -> Iterator[Candidate]:
+    content = text[cell.start : cell.end]
+    if cell.label in ("password", "secret") and (value := _CELL_VALUE.match(content)):
+        start, end = value.span(value.lastindex or 0)
+        if is_secret(content[start:end], cell.label) and not _NOTHING.fullmatch(
+            content, start, end
+        ):
+            yield cell.start + start, cell.start + end, "secret"
+    if _FOUR_DIGITS.match(content):
+        lead = f"{cell.label.replace('other', 'id')}: "
+        shift, labelled = cell.start - len(lead), lead + content
+        for start, end, kind in _by_cue(labelled, len(lead), len(labelled)):
+            if kind:
+                yield start + shift, end + shift, kind
 
 
 def undecided_from(text: str, found: Sequence[Candidate]) -> int:
@@ -64,24 +126,39 @@ def _run_start(pattern: re.Pattern[str], text: str, end: int) -> int:
 
 
 def _emails(text: str, start: int) -> Iterator[Candidate]:
-    for match in _AT_DOMAIN.finditer(text, start):
+    for match in chain(*(pattern.finditer(text, start) for pattern in _AT_DOMAINS)):
         at, end = match.span()
         first = _run_start(_MAILBOX, text, at)
         yield first, end, ""
         mailbox = text[first:at].rpartition("..")[2].lstrip("._'+&#-")
+        if match[0][0] == "%":
+            mailbox = _ENCODED_BREAK.sub("", mailbox)
         if mailbox and (domain := _DOMAIN.match(text, at, end)):
             in_url = _URL_USER.search(text, max(0, first - _LONGEST_WORD), first)
             if not in_url and not _NOT_AN_EMAIL.fullmatch(mailbox + domain[0]):
                 yield at - len(mailbox), domain.end(), "email"
 
 
-def _ipv4(text: str, start: int) -> Iterator[Candidate]:
-    for match in _IPV4.finditer(text, start):
-        first, end = match.span()
-        pinned = text.endswith(("==", ">=", "<=", "~="), 0, first)
-        version = pinned or cue_before(text, first) == ("version", True)
-        valid = max(map(int, match[0].split("."))) <= 255
-        yield first, end, "ip" if valid and not version else ""
+def _ipv4(text: str, start: int, stop: int) -> Iterator[Candidate]:
+    for match in _IPV4.finditer(text, start, stop + 1):
+        yield *match.span(), "ip" if _is_ipv4(match) else ""
+
+
+def _is_ipv4(match: re.Match[str]) -> bool:
+    """Four small numbers are more often a version or a section, unless something says otherwise."""
+    text, start, octets = match.string, match.start(), match[0].split(".")
+    if max(map(int, octets)) > 255 or _NOBODYS.match(match[0]):
+        return False
+    cue, small = cue_before(text, start), int(octets[0]) < 10
+    pinned = _PINNED.search(text, max(0, start - 3), start)
+    small = small and len(set(octets)) > 1
+    if cue == ("version", True) or (pinned and (small or pinned[0][-1] in "= ^~§")):
+        return False
+    if cue.kind == "ip" or text.endswith("//", 0, start) or _AS_ADDRESS.match(text, match.end()):
+        return True
+    if len(set(octets)) > 1 and _VERSION_LIKE.fullmatch(match[0]):
+        return text.endswith("from ", 0, start) and cue.kind not in LOOK_ALIKES
+    return not (small and cue.kind == "version")
 
 
 def _ipv6(text: str, start: int) -> Iterator[Candidate]:
@@ -104,8 +181,8 @@ def _is_ipv6(address: str) -> bool:
     return True
 
 
-def _ibans(text: str, start: int) -> Iterator[Candidate]:
-    for match in _IBAN.finditer(text, start):
+def _iban(text: str, digits: int) -> Iterator[Candidate]:
+    if match := _IBAN.match(text, digits):
         first, end = match.start() - 2, match.end(1)
         yield first, end, ""
         if _SIX_DIGITS.match(match[1]) and (length := _iban_length(text, first, end)):
@@ -125,8 +202,3 @@ def _iban_length(text: str, start: int, end: int) -> int:
     numeric = (stop for stop, form in forms.items() if re.fullmatch(r"\w{4,9}\d{7,}", form))
     stop = next(numeric, 0)
     return stop if stop and cue_before(text, start).kind == "iban" else 0
-
-
-_WORD_RULES = (tokens, private_keys, named_secrets)
-_RULES = (_emails, _ipv4, _ipv6, _ibans, numbers, *_WORD_RULES, url_passwords)
-_OPENING = re.compile(r"[0-9@:+(]")  # All but the word rules need one, and most replies have none.

@@ -8,8 +8,7 @@ from pydoc_data.topics import topics
 import phonenumbers
 
 from middlewares import find_pii
-from middlewares.pii.finder import KINDS, finder
-from middlewares.pii.holdback import HoldBack
+from middlewares.pii.finder import StreamSearch, finder
 
 PROSE = " ".join(" ".join(topics.values()).split())  # Python's language reference
 NOISE = random.Random(0).randbytes(750_000)
@@ -40,7 +39,7 @@ def sized(unit, length):
 
 
 def stream(text):
-    held = HoldBack(finder(KINDS, None, ()))
+    held = StreamSearch(finder())
     for at in range(0, len(text), 4):
         held.feed(text[at : at + 4])
 

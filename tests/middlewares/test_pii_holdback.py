@@ -3,9 +3,8 @@ import re
 
 import pytest
 
-from middlewares.pii.finder import KINDS, Span, finder
-from middlewares.pii.holdback import HoldBack
-from middlewares.pii.rewriting import label, replaced
+from middlewares.pii.finder import KINDS, Span, StreamSearch, finder, replaced
+from middlewares.pii.rewriting import label
 from tests.middlewares.pii_samples import TEXTS
 
 BUILT_IN = finder(KINDS, None, ())
@@ -26,8 +25,8 @@ GLUE = [
 
 
 def streamed(chunks, find=BUILT_IN, hold=0):
-    stream = HoldBack(find, hold)
-    sent = list(map(stream.feed, chunks))
+    stream = StreamSearch(find, hold)
+    sent = [replaced(*stream.feed(chunk), label) for chunk in chunks]
     # As in a run, the rest goes out with the result. If what was sent is wrong, this is too.
     return [*sent, whole("".join(chunks), find)[len("".join(sent)) :]]
 

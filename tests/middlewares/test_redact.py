@@ -105,7 +105,7 @@ def test_text_and_thoughts_are_checked_and_the_rest_is_intact(layer):
     seen = probe(layer, ASK, said)
     text, *rest = seen.result.unwrap().message.parts
     assert (text, text.provider) == ("To [EMAIL REDACTED] now", {"p": "text"})
-    assert rest == [Thought("It is [EMAIL REDACTED]", {"p": "thought"}), IMAGE, call]
+    assert rest == [Thought("It is [EMAIL REDACTED]"), IMAGE, call]
     assert "".join(seen.chunks) == text
 
 
@@ -164,11 +164,11 @@ def test_a_broken_stream_shows_no_fragment():
     assert (seen.chunks, seen.result.failure()) == (["Write to "], ModelError("cut off"))
 
 
-def test_an_error_that_the_model_will_read_is_redacted_and_a_pause_passes():
+def test_an_error_that_the_model_will_read_is_redacted_and_so_is_a_question():
     failed = probe(redact(), ToolCall("t"), ToolError("No a@b.io", retryable=True)).result.failure()
     assert failed == ToolError("No [EMAIL REDACTED]", retryable=True)
-    paused = Paused("Send to a@b.io?")
-    assert probe(redact(), ToolCall("t"), paused).result.failure() is paused
+    paused = probe(redact(), ToolCall("t"), Paused("Send to a@b.io?")).result.failure()
+    assert paused.message == "Send to [EMAIL REDACTED]?"
 
 
 def test_redactors_stack_and_see_answers_that_no_model_gave():
