@@ -98,7 +98,7 @@ class Postgres(Server):
         )
 
     def command(self):
-        address = ["-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        address = ["-h", "127.0.0.1", "-p", str(self.port), "-k", self.folder]
         return [self.programs / "postgres", "-D", "data", "-F", *address]
 
     def url(self, database="postgres"):
@@ -118,6 +118,29 @@ class Postgres(Server):
             return self.execute("SELECT 1")
         except psycopg.OperationalError:
             return False
+
+
+class PgBouncer(Server):
+    """In transaction mode, with fewer connections to the server than one store has to it."""
+
+    def __init__(self, program, postgres):
+        super().__init__()
+        self.program, self.user = program, postgres.user
+        if self.user:
+            shutil.chown(self.folder, self.user)
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+            "server_round_robin = 1\nserver_login_retry = 0\n"
+        )
+
+    def command(self):
+        return [self.program, "pgbouncer.ini"]
+
+    def answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 class Redis(Server):
@@ -179,6 +202,17 @@ def postgres_url(postgres):
     yield postgres.url(name)
     postgres.start()
     postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def pooled_url(postgres, postgres_url):
+    """The database at `postgres_url`, through PgBouncer."""
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    if not program:
+        missing("PgBouncer (apt install pgbouncer)")
+    with PgBouncer(program, postgres) as pooler:
+        pooler.start()
+        yield postgres_url.replace(f":{postgres.port}/", f":{pooler.port}/")
 
 
 @pytest.fixture

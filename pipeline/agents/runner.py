@@ -156,7 +156,7 @@ class Runner(Drawn):
                 user = user_id or ""
             else:
                 key = await self._paused_key(decisions, user_id or None, session_id or None)
-            lease = await self.store.lease(key)
+            lease = await self.store.lease(key, durable=key.session_id != id)
         except HookError as failure:
             return Failure(failure)
         sitting = Sitting(self.plan, lease, self._keep_refused)
@@ -190,10 +190,11 @@ class Runner(Drawn):
         except HookError as failure:
             result = Failure(failure)
         finally:
-            await lease.release()
-            if run and run.anonymous and not sitting.paused:
-                with suppress(StoreError):  # The turn is over, and `prune` finds what is left.
-                    await self._delete(key)
+            over = run.anonymous and not sitting.paused if run else False
+            await lease.release(delete=over)
+            if over:
+                with suppress(StoreError):  # The turn has ended, whatever becomes of this.
+                    await self._forget_secrets(key)
         if run and type(result) is Failure:
             result = Failure(result.failure().replace(usage=run.usage))
         return recorder.attached(result, run) if recorder and run else result
@@ -254,9 +255,7 @@ class Runner(Drawn):
 
     async def delete_session(self, *, user_id: str | None = None, session_id: str) -> None:
         """Remove a session with its state, artifacts and memory."""
-        await self._delete(self._key(user_id or None, session_id or ""))
-
-    async def _delete(self, key: SessionKey) -> None:
+        key = self._key(user_id or None, session_id or "")
         await self.store.delete_session(key)
         await self._forget_secrets(key)
 
@@ -287,10 +286,12 @@ class Runner(Drawn):
             isinstance(older_than, int | float) and older_than >= 0
         ):
             raise ValueError("`older_than` must be a number of seconds, 0 or more.")
-        pruned = await self.store.prune(self.app, clock.now() - older_than)
-        for key in pruned:
-            await self._forget_secrets(key)
-        return len(pruned)
+        count = 0
+        async for keys in self.store.prune(self.app, clock.now() - older_than):
+            count += len(keys)
+            for key in keys:
+                await self._forget_secrets(key)
+        return count
 
     async def aclose(self) -> None:
         """Close the store and any toolsets. It is optional: an open runner never blocks exit."""

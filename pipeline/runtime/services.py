@@ -126,11 +126,13 @@ def _filed(name: str) -> str:
 
 def ownerless(filed: Mapping[str, Any]) -> Mapping[str, Any]:
     """What a session with no user sees of the names in its store."""
-    return {
-        name.removeprefix(PRIVATE) if name.startswith(PRIVATE + _USER) else name: value
-        for name, value in filed.items()
-        if not name.startswith(_USER)
-    }
+    seen = dict(filed)
+    for name in [name for name in filed if _USER in name]:  # Few are, among what may be thousands.
+        if name.startswith(_USER) and PRIVATE + name not in filed:
+            del seen[name]
+        elif name.startswith(PRIVATE + _USER):
+            seen[name.removeprefix(PRIVATE)] = seen.pop(name)
+    return seen
 
 
 def credentials_key(key: SessionKey) -> tuple[str, str]:

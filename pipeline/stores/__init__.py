@@ -25,7 +25,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "SQLStore":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pipeline.stores.sql.store import SQLStore  # SQLAlchemy is slow to import.
+    from pipeline.stores.sql.store import SQLStore  # It is slow to import.
 
     return SQLStore
 

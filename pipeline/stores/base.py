@@ -78,15 +78,18 @@ class Lease(Protocol):
     async def keep_refused(self, messages: tuple[Message, ...]) -> None:
         """Keep a refused turn apart, at the position that the settled messages have reached."""
 
-    async def release(self) -> None:
-        """Let the next run in. It never raises `StoreError`."""
+    async def release(self, *, delete: bool = False) -> None:
+        """Let the next run in, or else `delete` the session. It never raises `StoreError`."""
 
 
 class Store(Services, Protocol):
     """Keeps sessions and provides their services. What goes wrong is raised as `StoreError`."""
 
-    async def lease(self, key: SessionKey) -> Lease:
-        """Wait for the session, which need not exist. Waiting too long raises `Conflict`."""
+    async def lease(self, key: SessionKey, *, durable: bool = True) -> Lease:
+        """Wait for the session, which need not exist. Waiting too long raises `Conflict`.
+
+        Unless it is `durable`, its messages need be stored only once it pauses.
+        """
 
     async def load(self, key: SessionKey) -> Stored:
         """The session as it is now, without waiting for a run."""
@@ -108,8 +111,11 @@ class Store(Services, Protocol):
     async def export_user(self, app: str, user_id: str) -> dict[str, Any]:
         """All that is kept about a user, as JSON data."""
 
-    async def prune(self, app: str, before: float) -> list[SessionKey]:
-        """Delete the sessions last used before that time, but for any that a run has now."""
+    def prune(self, app: str, before: float) -> AsyncIterator[list[SessionKey]]:
+        """Delete the sessions last used before that time, but for any that a run has now.
+
+        It gives the keys of each batch once that is gone.
+        """
 
     async def delete_session(self, key: SessionKey) -> None:
         """Wait for the session, then remove its messages, state, artifacts and memory."""

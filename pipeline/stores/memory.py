@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
-from time import monotonic
+from itertools import islice
 from typing import Any
 
 from attrs import evolve
@@ -11,7 +11,7 @@ from attrs import evolve
 from pipeline.stores import export
 from pipeline.stores.base import Lease, Pause, RefusedTurn, Step, Stored
 from pipeline.stores.locks import SESSION_WAIT, SessionLocks
-from pipeline.stores.search import rank
+from pipeline.stores.search import Index, rank
 from pipeline.values.clock import now
 from pipeline.values.effects import Effect, scope_of, updated
 from pipeline.values.frozen import EMPTY, FrozenDict
@@ -35,9 +35,9 @@ class _Session(_Owner):
     agent = ""
     journal: tuple[Step, ...] = ()
     pause: Pause | None = None
-    paused_at = 0.0
     used_at = 0.0
     refused: tuple[RefusedTurn, ...] = ()
+    index: Index | None = None  # Made by the first search.
 
 
 class _User(_Owner):
@@ -46,6 +46,7 @@ class _User(_Owner):
 
 
 _NO_USER, _NO_SESSION = _User(), _Session()
+_BATCH = 500  # Sessions that are read or deleted before other tasks get their turn.
 
 
 class MemoryStore:
@@ -56,24 +57,34 @@ class MemoryStore:
         self._guard = threading.Lock()  # `run_sync` works on a thread of its own.
         self._apps: dict[str, Mapping[str, Any]] = {}
         self._users: dict[tuple[str, ...], _User] = {}
+        self._asked: dict[tuple[str, str], tuple[SessionKey, Pending]] = {}  # By app and id.
 
     def _find(self, key: SessionKey) -> tuple[_User, _Session]:
         user = self._users.get(key[:2], _NO_USER)
         return user, user.sessions.get(key.session_id, _NO_SESSION)
 
-    def _create(self, key: SessionKey) -> tuple[_User, _Session]:
-        user = self._users.get(key[:2]) or self._users.setdefault(key[:2], _User())
-        id = key.session_id
-        session = user.sessions.get(id) or user.sessions.setdefault(id, _Session())
+    def _user(self, key: SessionKey) -> _User:
+        return self._users.get(key[:2]) or self._users.setdefault(key[:2], _User())
+
+    def _use(self, key: SessionKey) -> _Session:
+        sessions, id = self._user(key).sessions, key.session_id
+        session = sessions.get(id) or sessions.setdefault(id, _Session())
         session.used_at = now()
-        return user, session
+        return session
+
+    def _set_pause(self, key: SessionKey, session: _Session, pause: Pause | None) -> None:
+        for pending in session.pause.waiting.values() if session.pause else ():
+            self._asked.pop((key.app, pending.id), None)
+        for pending in pause.waiting.values() if pause else ():
+            self._asked[key.app, pending.id] = key, pending
+        session.pause = pause
 
     def _read(self, key: SessionKey) -> Stored:
         user, session = self._find(key)
-        state = FrozenDict({**self._apps.get(key.app, EMPTY), **user.state, **session.state})
+        state = FrozenDict(self._apps.get(key.app, EMPTY), **user.state, **session.state)
         return Stored(session.messages, state, session.agent, session.journal, session.pause)
 
-    async def lease(self, key: SessionKey) -> Lease:
+    async def lease(self, key: SessionKey, *, durable: bool = True) -> Lease:
         await self._locks.acquire(key)
         with self._guard:
             return _Lease(self, key, self._read(key))
@@ -83,24 +94,30 @@ class MemoryStore:
             return self._read(key)
 
     async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
-        def scoped(state: Mapping[str, Any], scope: str) -> Mapping[str, Any]:
-            own = [effect for effect in effects if scope_of(effect.key) == scope]
-            return updated(state, own) if own else state
-
+        by_scope: dict[str, list[Effect]] = {}
+        for effect in effects:
+            by_scope.setdefault(scope_of(effect.key), []).append(effect)
         with self._guard:
-            if effects:
-                user, session = self._create(key)
-                self._apps[key.app], user.state, session.state = (
-                    scoped(self._apps.get(key.app, EMPTY), "app"),
-                    scoped(user.state, "user"),
-                    scoped(session.state, "session"),
-                )
+            user, session = self._find(key)
+            old = {
+                "app": self._apps.get(key.app, EMPTY),
+                "user": user.state,
+                "session": session.state,
+            }
+            new = {
+                scope: updated(old[scope], own) for scope, own in by_scope.items() if scope in old
+            }
+            if "app" in new:
+                self._apps[key.app] = new["app"]
+            if "user" in new:
+                self._user(key).state = new["user"]
+            if "session" in new:
+                self._use(key).state = new["session"]
             return self._read(key).state
 
     async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
         with self._guard:
-            user, session = self._create(key)
-            owner = user if scope_of(artifact.name) == "user" else session
+            owner = self._user(key) if scope_of(artifact.name) == "user" else self._use(key)
             versions = owner.artifacts.get(artifact.name, ())
             saved = evolve(artifact, version=len(versions))
             owner.artifacts = {**owner.artifacts, saved.name: (*versions, saved)}
@@ -120,40 +137,48 @@ class MemoryStore:
     async def search_memory(self, key: SessionKey, query: str, limit: int) -> list[Memory]:
         sessions = self._find(key)[0].sessions.copy()
         sessions.pop(key.session_id, None)
-        return rank(((id, m) for id, it in sessions.items() for m in it.messages), query, limit)
+
+        def search() -> list[Memory]:
+            indexes = {}
+            for id, session in sessions.items():
+                indexes[id] = session.index = session.index or Index()
+                indexes[id].catch_up(session.messages)
+            return rank(indexes, query, limit)
+
+        return await asyncio.to_thread(search) if sessions else []
 
     async def sessions(self, app: str, user_id: str) -> list[str]:
         return sorted(self._users.get((app, user_id), _NO_USER).sessions)
 
     async def pending(self, app: str) -> list[Pending]:
         with self._guard:
-            users = [user for (its_app, _), user in self._users.items() if its_app == app]
-            paused = [it for user in users for it in user.sessions.values() if it.pause]
-            paused.sort(key=lambda session: session.paused_at)
-            return [item for it in paused if it.pause for item in it.pause.waiting.values()]
-
-    def _of_app(self, app: str) -> list[tuple[SessionKey, _Session]]:
-        with self._guard:
-            return [
-                (SessionKey(app, user_id, id), session)
-                for (its_app, user_id), user in self._users.items()
-                if its_app == app
-                for id, session in user.sessions.items()
-            ]
+            return [pending for key, pending in self._asked.values() if key.app == app]
 
     async def find_pending(self, app: str, id: str) -> SessionKey | None:
-        for key, session in self._of_app(app):
-            pause = session.pause
-            if pause and any(pending.id == id for pending in pause.waiting.values()):
-                return key
-        return None
+        found = self._asked.get((app, id))
+        return found[0] if found else None
+
+    async def _batches(self, app: str) -> AsyncIterator[list[SessionKey]]:
+        with self._guard:
+            owners = list(self._users)
+        keys = (
+            SessionKey(app, owner[1], id)
+            for owner in owners
+            if owner[0] == app
+            for id in list(self._users.get(owner, _NO_USER).sessions)
+        )
+        while batch := list(islice(keys, _BATCH)):
+            yield batch
+            await asyncio.sleep(0)
 
     async def all_sessions(
         self, app: str, since: float | None = None
     ) -> AsyncIterator[tuple[SessionKey, Stored]]:
-        for key, session in self._of_app(app):
-            if self._find(key)[1] is session and (since is None or session.used_at >= since):
-                yield key, (await self.load(key))._replace(refused=session.refused)
+        async for keys in self._batches(app):
+            for key in keys:
+                session = self._find(key)[1]
+                if session is not _NO_SESSION and (since is None or session.used_at >= since):
+                    yield key, (await self.load(key))._replace(refused=session.refused)
 
     async def export_user(self, app: str, user_id: str) -> dict[str, Any]:
         with self._guard:
@@ -169,26 +194,30 @@ class MemoryStore:
             ]
             return {**export.belongings(user.state, user.files()), "sessions": sessions}
 
-    async def prune(self, app: str, before: float) -> list[SessionKey]:
-        pruned = []
-        for key, session in self._of_app(app):
-            if session.used_at < before and self._locks.try_acquire(key):
-                self._delete_and_release(key)
-                pruned.append(key)
-                await asyncio.sleep(0)
-        return pruned
+    async def prune(self, app: str, before: float) -> AsyncIterator[list[SessionKey]]:
+        async for keys in self._batches(app):
+            pruned = []
+            for key in filter(self._locks.try_acquire, keys):
+                session = self._find(key)[1]
+                if session is not _NO_SESSION and session.used_at < before:
+                    self._delete(key)
+                    pruned.append(key)
+                self._locks.release(key)
+            yield pruned
 
     async def delete_session(self, key: SessionKey) -> None:
         await self._locks.acquire(key)
-        self._delete_and_release(key)
+        self._delete(key)
+        self._locks.release(key)
 
-    def _delete_and_release(self, key: SessionKey) -> None:
+    def _delete(self, key: SessionKey) -> None:
         with self._guard:
             user = self._find(key)[0]
-            user.sessions.pop(key.session_id, None)
+            session = user.sessions.pop(key.session_id, _NO_SESSION)
+            if session.pause:
+                self._set_pause(key, session, None)
             if not (user.sessions or user.state or user.artifacts):
                 self._users.pop(key[:2], None)
-        self._locks.release(key)
 
     async def delete_user(self, app: str, user_id: str) -> None:
         while ids := await self.sessions(app, user_id):
@@ -210,29 +239,34 @@ class _Lease:
 
     def _first_write(self) -> _Session:
         with self._store._guard:
-            self._session = self._store._create(self._key)[1]
+            self._session = self._store._use(self._key)
         return self._session
 
     async def write(self, steps: Sequence[Step], pause: Pause | None) -> None:
-        # No guard: only we write here, and in this order a reader sees nothing half done.
         session = self._session or self._first_write()
-        session.journal += tuple(steps)
-        if pause:
-            session.paused_at = monotonic()
-        session.pause = pause
+        if pause is None and session.pause is None:
+            session.journal += tuple(steps)  # No guard: only we write here.
+            return
+        with self._store._guard:
+            session.journal += tuple(steps)
+            session.used_at = now()
+            self._store._set_pause(self._key, session, pause)
 
     async def commit(self, messages: tuple[Message, ...], agent: str) -> None:
         session = self._session or self._first_write()
         with self._store._guard:
             session.messages += messages
-            session.agent, session.journal, session.pause = agent, (), None
-            session.used_at = now()
+            session.agent, session.journal, session.used_at = agent, (), now()
+            if session.pause:
+                self._store._set_pause(self._key, session, None)
 
     async def keep_refused(self, messages: tuple[Message, ...]) -> None:
         session = self._session or self._first_write()
         session.refused += (RefusedTurn(len(session.messages), messages),)
 
-    async def release(self) -> None:
+    async def release(self, *, delete: bool = False) -> None:
+        if delete:
+            self._store._delete(self._key)
         self._store._locks.release(self._key)
 
 

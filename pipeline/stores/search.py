@@ -1,9 +1,10 @@
 """Word search over messages."""
 
 import re
+import threading
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from heapq import nlargest
 from math import log
 
@@ -31,19 +32,40 @@ def query_words(query: str) -> list[str]:
     return list(dict.fromkeys(words(query)))[:MAX_QUERY]
 
 
-def rank(messages: Iterable[tuple[str, Message]], query: str, limit: int) -> list[Memory]:
-    """The best of `(session id, message)` pairs for any word of the query, by BM25."""
-    terms = set(query_words(query))
-    found = [(id, m, Counter(words(m.text))) for id, m in messages if m.text]
-    average = sum(counts.total() for *_, counts in found) / max(len(found), 1)
-    holders = Counter(term for *_, counts in found for term in terms & counts.keys())
+class Index:
+    """Which of one session's messages have which words."""
 
-    def score(counts: Counter[str]) -> float:
-        length = 1.2 * (0.25 + 0.75 * counts.total() / average)
-        return sum(
-            log(1 + len(found) / holders[term]) * counts[term] / (counts[term] + length)
-            for term in terms & counts.keys()
-        )
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self.messages: list[Message] = []
+        self.lengths: list[int] = []
+        self.places: defaultdict[str, dict[int, int]] = defaultdict(dict)  # Counts, by position.
 
-    hits = (Memory(m.text, m.role, id, score(c)) for id, m, c in found if terms & c.keys())
-    return nlargest(limit, hits, key=lambda memory: memory.score)
+    def catch_up(self, messages: Sequence[Message]) -> None:
+        """Add those of the session's messages that are new."""
+        with self._guard:
+            for message in messages[len(self.messages) :]:
+                position, said = len(self.messages), words(message.text)
+                self.messages.append(message)
+                self.lengths.append(len(said))
+                for word, count in Counter(said).items():
+                    self.places[word][position] = count
+
+
+def rank(indexes: Mapping[str, Index], query: str, limit: int) -> list[Memory]:
+    """The best messages for any word of the query, by BM25. `indexes` are by session id."""
+    lengths = [length for index in indexes.values() for length in index.lengths if length]
+    average = sum(lengths) / len(lengths) if lengths else 1
+    scores: defaultdict[tuple[str, int], float] = defaultdict(float)
+    for term in query_words(query):
+        found = {
+            id: index.places[term].copy() for id, index in indexes.items() if term in index.places
+        }
+        rarity = log(1 + len(lengths) / max(sum(map(len, found.values())), 1))
+        for id, counts in found.items():
+            for position, count in counts.items():
+                length = 1.2 * (0.25 + 0.75 * indexes[id].lengths[position] / average)
+                scores[id, position] += rarity * count / (count + length)
+    best = nlargest(limit, scores.items(), key=lambda item: item[1])
+    hits = ((indexes[id].messages[position], id, score) for (id, position), score in best)
+    return [Memory(message.text, message.role, id, score) for message, id, score in hits]

@@ -1,199 +1,275 @@
-"""What SQLite and PostgreSQL share: the tables, and running blocking SQL off the event loop."""
+"""What SQLite and PostgreSQL share: connections, transactions, and how faults are reported."""
 
-import asyncio
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import copy_context
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeAlias
 
-from sqlalchemy import URL, Connection, CursorResult, create_engine, inspect, text
-from sqlalchemy.exc import SQLAlchemyError
-
-from pipeline import codec
+from pipeline.stores.sql.lanes import LIMIT, Lane, T
 from pipeline.stores.sql.records import digest
 from pipeline.values.clock import now
 from pipeline.values.failures import StoreError
 from pipeline.values.storage import SessionKey
 
-T = TypeVar("T")
-PATIENCE = 30  # Seconds that work waits for its thread, and then for another worker's transaction.
+Statement: TypeAlias = tuple[str, Mapping[str, Any]]  # With values for its `:names`.
+Rows: TypeAlias = list[tuple[Any, ...]]
 
-# `person`, since `user` is a reserved word. A `revision` is random, and names one write.
-# Statements name their columns, so that they go on working if a later release adds one.
-TABLES = f"""
-    CREATE TABLE hookstack_format (version INTEGER NOT NULL);
-    INSERT INTO hookstack_format VALUES ({codec.VERSION});
-    CREATE TABLE hookstack_sessions (
-        session TEXT PRIMARY KEY, app TEXT, person TEXT, ids BYTEA,
-        revision BIGINT, status BYTEA, paused_at DOUBLE PRECISION, written_at DOUBLE PRECISION);
-    CREATE INDEX hookstack_people ON hookstack_sessions (person);
-    CREATE INDEX hookstack_paused ON hookstack_sessions (app) WHERE paused_at IS NOT NULL;
-    CREATE TABLE hookstack_messages (
-        session TEXT, position INTEGER, revision BIGINT, body BYTEA, written_at DOUBLE PRECISION,
-        PRIMARY KEY (session, position));
-    CREATE TABLE hookstack_journal (
-        session TEXT, position INTEGER, body BYTEA, PRIMARY KEY (session, position));
-    CREATE TABLE hookstack_state (owner TEXT, name TEXT, body BYTEA, PRIMARY KEY (owner, name));
-    CREATE TABLE hookstack_artifacts (
-        owner TEXT, name TEXT, version INTEGER, label BYTEA, data BYTEA,
-        PRIMARY KEY (owner, name, version))"""
-REFUSED = """
-    CREATE TABLE IF NOT EXISTS hookstack_refused (
-        session TEXT, position INTEGER, body BYTEA, PRIMARY KEY (session, position))"""
 
-_parsed = cache(text)
+class Fault(Exception):
+    """What a database refused, or why it was not reached. It quotes no row and no password."""
+
+
+class Lost(Fault):
+    """The connection is of no more use."""
+
+
+class Stale(Lost):
+    """It was found closed, and a new one may well work."""
+
+
+class Silent(Lost):
+    """There was no answer in time."""
+
+
+class Connection(Protocol):
+    """One connection to a database. What goes wrong is raised as `Fault`."""
+
+    def exchange(self, batch: Sequence[Statement]) -> list[Rows]:
+        """Run the statements in one round trip, and give the rows of each."""
+
+    def close(self) -> None:
+        """Hang up, which rolls back any transaction."""
+
+
+class Line(Lane):
+    """A lane with its connection, which is used only while `busy` is held."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.busy = threading.Lock()
+        self.connection: Connection | None = None
+        self.silence = (0.0, "")  # When it last gave up on an answer, and what it reported.
+
+    def hang_up(self) -> None:
+        """Close the connection, if there is one."""
+        connection, self.connection = self.connection, None
+        if connection:
+            connection.close()
+
+    def close(self) -> None:
+        """Hang up unless the connection is in use, and end the thread. It never waits."""
+        if self.busy.acquire(blocking=False):
+            try:
+                self.hang_up()
+            finally:
+                self.busy.release()
+        self.stop()
 
 
 class Database(ABC):
     """A database that is opened on first use, and again after a fault.
 
-    Its threads belong to no event loop, so it works from any. Each session's work goes to one of
-    them, in order, and runs to its end even if the caller is cancelled. So no transaction is left
-    open, and no write lands after its lock has gone.
+    All of a session's work goes to one line, so it is done in order.
     """
 
     name: str  # For messages, so it holds no secret.
-    advice: str  # What to check when it fails.
-    threads: int
-    begin: str  # Starts a transaction that writes.
+    connections: int
+    begin: tuple[str, ...]  # Starts a transaction that writes.
     exclude: str  # Keeps other writers from `:number` until the transaction ends, if need be.
-    still_held: str  # A condition: the lock that gave `:token` has not been lost.
-    passages: str  # Creates `hookstack_passages`, with a full-text index on its `terms`.
+    still_held: str  # A condition: `:session` is still locked by `:token`.
+    has_table: str  # Gives a row if there is a table called `:name`.
+    passages: tuple[str, ...]  # Creates `hookstack_passages`, with a full-text index on `terms`.
+    additions: tuple[str, ...]  # Creates what this kind of database alone needs since 0.2.
+    index: str  # Adds a passage.
     matches: str  # The `session`, `position` and `score` of passages with any of `:terms`.
     of_session: str  # A condition that finds the passages of `:session` by an index.
 
-    def __init__(self, url: URL, **options: Any) -> None:
-        self.engine = create_engine(
-            url,
-            isolation_level="AUTOCOMMIT",  # A read is then one round trip.
-            hide_parameters=True,
-            pool_size=self.threads,
-            **options,
-        )
-
-    @abstractmethod
-    def try_lock(self, number: int) -> int | None:
-        """Take a lock that ends with this process, and give its token; `None` if it is taken."""
-
-    @abstractmethod
-    def unlock(self, number: int, token: int) -> None:
-        """End that lock. It never fails."""
+    def __init__(self, prepare: Callable[["SQL"], None]) -> None:
+        self._prepare = prepare
+        self.start()
 
     def start(self) -> None:
-        """Get ready for use in this process, which may be a fork of the last."""
-        self._lanes = [ThreadPoolExecutor(1, "hookstack-store") for _ in range(self.threads)]
+        """Get ready for use in this process."""
+        self.lines = [Line() for _ in range(self.connections)]
+        self.held: dict[str, int] = {}  # The sessions that are locked here, each with its token.
         self._ready = False
 
-    def close(self) -> None:
-        """Close the connections that are not in use."""
-        self.engine.dispose()
+    @abstractmethod
+    def connect(self) -> Connection:
+        """A new connection."""
+
+    @abstractmethod
+    def lock(self, sql: "SQL", sessions: list[str], token: int) -> list[str]:
+        """Lock those of the sessions that no other worker has, and give them."""
+
+    @abstractmethod
+    def unlock(self, sql: "SQL", sessions: list[str], token: int) -> None:
+        """Tell the database that these locks have ended, if it needs telling."""
+
+    def tidy(self, sql: "SQL") -> None:  # noqa: B027
+        """Remove any locks that dead workers have left."""
+
+    def before_fork(self) -> None:  # noqa: B027
+        """Let go of what a child must not inherit."""
+
+    def after_fork(self) -> None:
+        """Begin again in a child, which has none of the threads and none of the locks."""
+        self.start()
+
+    def forget(self, sessions: list[str], token: int) -> None:
+        """Stop holding these locks. It needs no connection, and never fails."""
+        for session in sessions:
+            if self.held.get(session) == token:
+                del self.held[session]
+
+    def try_lock(self, sql: "SQL", sessions: list[str], token: int) -> list[str]:
+        """Lock those of the sessions that nobody has. `forget` must follow, even after a fault."""
+        free = [session for session in sessions if self.held.setdefault(session, token) == token]
+        locked = self.lock(sql, free, token) if free else []
+        self.forget([session for session in free if session not in locked], token)
+        return locked
 
     def open(self, sql: "SQL") -> None:
-        """Create the tables, unless they are there. A newer format raises `StoreError`."""
-        if not sql.has_tables():
-            with sql.transaction(digest()):
-                if not sql.has_tables():  # Another worker may have been first.
-                    for statement in f"{TABLES};{self.passages}".split(";"):
-                        sql(statement)
-        sql.check_format()
-        if not inspect(sql.connection).has_table("hookstack_refused"):
-            with sql.transaction(digest()):
-                sql(REFUSED)
+        """Make the database ready for work."""
+        self._prepare(sql)
+
+    def close(self) -> None:
+        """Close the connections that are not in use, without waiting."""
+        for line in self.lines:
+            line.close()
+
+    async def aclose(self) -> None:
+        """Close the connections, once the work that was asked for is done."""
+        ends = [(line, line.submit(lambda: None)) for line in self.lines if line.connection]
+        for line, end in ends:
+            with suppress(TimeoutError):
+                await line.wait(end)
+        self.close()
 
     async def run(self, key: SessionKey, work: Callable[["SQL"], T]) -> T:
         """Do work on a connection. What goes wrong with the database is raised as `StoreError`."""
-        deadline = monotonic() + PATIENCE
+        return await self.wait(key, self.submit(key, work))
 
-        def connected() -> T:
+    def submit(self, key: SessionKey, work: Callable[["SQL"], T]) -> Future[T]:
+        """Begin `run`. The work's first round trip must be safe to repeat."""
+        line, asked_at = self._line(key), monotonic()
+        return line.submit(lambda: self.perform(line, key, work, asked_at))
+
+    async def wait(self, key: SessionKey, future: Future[T], *, briefly: bool = False) -> T:
+        """End `run`."""
+        with suppress(TimeoutError):
+            return await self._line(key).wait(future, briefly=briefly)
+        raise self._overdue()
+
+    def perform(
+        self, line: Line, key: SessionKey, work: Callable[["SQL"], T], asked_at: float
+    ) -> T:
+        """Do work on a line's connection, in this thread."""
+        silent_at, problem = line.silence
+        if asked_at < silent_at:  # Or a long queue would meet the same time-out in turn.
+            raise StoreError(problem)
+        if monotonic() > asked_at + LIMIT:
+            raise self._overdue()
+        with line.busy:
             try:
-                if monotonic() > deadline:  # Or a long queue would meet each time-out in turn.
-                    raise TimeoutError(f"it was busy for over {PATIENCE} s")
-                with self._connect(key) as sql:
-                    return work(sql)
-            except (SQLAlchemyError, OSError) as error:
-                problem = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
-            # Later lines may quote rows, and the error holds the password, so it is not the cause.
-            raise StoreError(f"{self.name} failed: {problem}. {self.advice}")
-
-        return await asyncio.wrap_future(self.queue(key, connected))
-
-    @contextmanager
-    def _connect(self, key: SessionKey) -> Iterator["SQL"]:
-        with self.engine.connect() as connection:
-            try:
-                sql = SQL(self, connection, key)
                 if not self._ready:
-                    self.open(sql)
+                    self.open(SQL(self, line, key))
                     self._ready = True
-                yield sql
-            except (SQLAlchemyError, OSError):
-                self._ready = False
-                connection.invalidate()  # The mended database may be another file.
-                raise
+                return work(SQL(self, line, key))
+            except Fault as fault:
+                self._ready = False  # The mended database may be another one.
+                problem = f"{self.name} failed: {fault}"
+                if isinstance(fault, Silent):
+                    line.silence = monotonic(), problem
+        raise StoreError(problem)  # Not from the driver's error, which holds the password.
 
-    def queue(self, key: SessionKey, work: Callable[[], T]) -> Future[T]:
-        """Do work after all that was asked for this session. It cannot be cancelled."""
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
+    def _line(self, key: SessionKey) -> Line:
+        return self.lines[hash(key) % self.connections]
 
-        def settle() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
+    def _overdue(self) -> StoreError:
+        return StoreError(
+            f"{self.name} was busy for over {LIMIT:g} s. Check its disk and its load."
+        )
 
-        lane = self._lanes[hash(key) % self.threads]
-        try:
-            lane.submit(copy_context().run, settle)
-        except RuntimeError:  # The interpreter is exiting, and its executors take no more work.
-            lane.shutdown()
-            settle()
-        return future
+
+@lru_cache(1024)
+def _digests(key: SessionKey) -> tuple[str, str, str]:
+    return digest(key.app), digest(*key[:2]), digest(*key)
 
 
 class SQL:
     """Runs statements for one session. They may use `:now`, and its digests `:app`, `:person` and
     `:session`."""
 
-    def __init__(self, database: Database, connection: Connection, key: SessionKey) -> None:
-        self.database, self.connection, self.key = database, connection, key
-        self.app, self.person, self.session = digest(key.app), digest(*key[:2]), digest(*key)
-        self._common = {
-            "app": self.app,
-            "person": self.person,
-            "session": self.session,
-            "now": now(),
-        }
+    def __init__(self, database: Database, line: Line, key: SessionKey) -> None:
+        self.database, self._line = database, line
+        self._batch: list[Statement] = []
+        self._repeatable = True
+        self.turn_to(key)
 
-    def __call__(self, statement: str, **values: Any) -> CursorResult[Any]:
-        return self.connection.execute(_parsed(statement), self._common | values)
+    def turn_to(self, key: SessionKey) -> None:
+        """Make the statements that follow another session's."""
+        self.key = key
+        self.app, self.person, self.session = app, person, session = _digests(key)
+        self._common = {"app": app, "person": person, "session": session, "now": now()}
 
-    def each(self, statement: str, rows: Iterable[dict[str, Any]], **values: Any) -> None:
-        """Run a statement for each row's values."""
-        if batch := [self._common | values | row for row in rows]:
-            self.connection.execute(_parsed(statement), batch)
+    def __call__(self, statement: str, **values: Any) -> Rows:
+        self.later(statement, **values)
+        return self.send()[-1]
+
+    def later(self, statement: str, **values: Any) -> None:
+        """Run a statement in the next round trip."""
+        self._batch.append((statement, self._common | values))
+
+    def send(self) -> list[Rows]:
+        """Make a round trip, and give the rows of each statement that was waiting for one."""
+        batch, self._batch = self._batch, []
+        if not batch:
+            return []
+        repeatable, self._repeatable = self._repeatable, False
+        if repeatable and self._line.connection:
+            with suppress(Stale):  # A server may close an idle connection, or have restarted.
+                return self._exchange(batch)
+        return self._exchange(batch)
+
+    def connect(self) -> Connection:
+        """The connection, which is made if need be."""
+        self._line.connection = self._line.connection or self.database.connect()
+        return self._line.connection
+
+    def _exchange(self, batch: list[Statement]) -> list[Rows]:
+        try:
+            return self.connect().exchange(batch)
+        except Lost:
+            self._line.hang_up()
+            raise
 
     @contextmanager
     def transaction(self, *owners: str) -> Iterator[None]:
         """Writes that all happen, or none, while nobody else writes what these owners have."""
-        self(self.database.begin)
+        for statement in self.database.begin:
+            self.later(statement)
         for owner in sorted(set(owners)) if self.database.exclude else ():  # No deadlock.
-            self(self.database.exclude, number=lock_number(owner))
-        yield
-        self.connection.commit()  # After an error, closing the connection rolls back.
+            self.later(self.database.exclude, number=lock_number(owner))
+        with self.rolling_back():
+            yield
+            self("COMMIT")
 
-    def has_tables(self) -> bool:
-        """Whether the database has been set up."""
-        return inspect(self.connection).has_table("hookstack_format")
-
-    def check_format(self) -> None:
-        """Raise `StoreError` if a newer release has written here."""
-        with codec.reading():
-            codec.check_version(self("SELECT max(version) FROM hookstack_format").scalar_one())
+    @contextmanager
+    def rolling_back(self) -> Iterator[None]:
+        """After an error in this block, undo any transaction that is under way."""
+        try:
+            yield
+        except BaseException:
+            self._batch.clear()
+            if self._line.connection:
+                with suppress(Fault):
+                    self._exchange([("ROLLBACK", {})])
+            raise
 
 
 def lock_number(owner: str) -> int:

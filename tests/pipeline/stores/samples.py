@@ -1,13 +1,14 @@
 """A turn that uses every stored record, and short ways to write sessions."""
 
 import json
-from contextlib import asynccontextmanager
+import re
+import sqlite3
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
-
-import sqlalchemy
 
 from pipeline import Approve, Edit, Message, Pending, Reject, ToolCall
 from pipeline.stores.base import Pause, Step, Transfer
+from pipeline.stores.sql.database import SQL
 from pipeline.values.pauses import Decided
 from pipeline.values.storage import SessionKey
 from tests.pipeline.samples import AWKWARD, CONVERSATION, SIGNED
@@ -63,10 +64,33 @@ async def pause_in(store, key):
 
 def execute(url, statement, values=None):
     """Run SQL behind the store's back."""
-    url = url.replace("postgresql:", "postgresql+psycopg:")
-    with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).begin() as connection:
-        result = connection.execute(sqlalchemy.text(statement), values)
-        return [dict(row) for row in result.mappings()] if result.returns_rows else None
+    if url.startswith("sqlite"):
+        connection = sqlite3.connect(url.removeprefix("sqlite:///"))
+    else:
+        import psycopg
+
+        connection = psycopg.connect(url)
+        statement = re.sub(r":(\w+)", r"%(\1)s", statement) if values else statement
+    with closing(connection), connection:
+        for each in values if isinstance(values, list) else [values]:
+            cursor = connection.execute(statement, *[each] if each else [])
+        names = [column[0] for column in cursor.description or ()]
+        return [dict(zip(names, row, strict=True)) for row in cursor] if names else None
+
+
+@contextmanager
+def watching(monkeypatch):
+    """Each statement that any store runs in this block, with its values and its rows."""
+    seen, exchange = [], SQL._exchange
+
+    def noted(sql, batch):
+        rows = exchange(sql, batch)
+        seen.extend((*statement, its) for statement, its in zip(batch, rows, strict=True))
+        return rows
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SQL, "_exchange", noted)
+        yield seen
 
 
 def restore(url, tables):

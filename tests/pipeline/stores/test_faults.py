@@ -105,7 +105,7 @@ async def test_a_decision_is_used_up_though_its_worker_dies_in_the_tool(database
 @pytest.mark.parametrize(
     ("point", "text"), [("model", "pay A"), ("tool", "pay A"), ("tool", "pay A B")]
 )
-async def test_postgres_restarts_mid_run(postgres, postgres_url, ledger, point, text):
+async def test_a_run_goes_on_after_postgres_restarts(postgres, postgres_url, ledger, point, text):
     restarts = [postgres.restart]
 
     async def restarting(ctx, payload, next):
@@ -115,11 +115,11 @@ async def test_postgres_restarts_mid_run(postgres, postgres_url, ledger, point, 
 
     runner = bank(postgres_url, ledger, **{point: [restarting]})
     (await runner.run("before")).unwrap()
-    assert isinstance((await runner.run(text, deps="restart")).failure(), StoreError)
+    assert (await runner.run(text, deps="restart")).unwrap().text == "ok" and not restarts
     assert (await runner.run("after")).unwrap().text == "ok"
     assert_valid(messages := await history(runner))
     assert said(messages) == ["before", text, "after"]
-    assert sorted(lines(ledger)) == (text.split()[1:] if point == "tool" else [])
+    assert sorted(lines(ledger)) == text.split()[1:]
 
 
 async def test_postgres_is_down_and_then_back(postgres, postgres_url, ledger):

@@ -7,15 +7,15 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
-from sqlalchemy import event
 
-from pipeline import Message, StoreError, codec
+from pipeline import Message, StoreError
 from pipeline.stores import MemoryStore, SQLStore
 from tests.helpers import history
 from tests.pipeline.samples import AWKWARD
-from tests.pipeline.stores.samples import execute
+from tests.pipeline.stores.samples import execute, watching
 from tests.pipeline.stores.workers import bank
 from tests.servers import free_port
 
@@ -39,10 +39,21 @@ def python(code, *arguments):
         f"mysql://me:{PASSWORD}@127.0.0.1/db",
         f"postgresql://me:{PASSWORD}/db",
         f"postgresql://me:a@{PASSWORD}@127.0.0.1/db",
+        f"postgresql://me:1/{PASSWORD}@127.0.0.1/db",
+        f"postgresql://me:a@/{PASSWORD}@127.0.0.1/db",
+        f"postgresql://me:{PASSWORD}%@127.0.0.1/db",
+        f"postgresql://127.0.0.1?user=admin@srv&password={PASSWORD}",
+        f"postgresql://me:{PASSWORD}@127.0.0.1/db?nonsense=1",
+        f"sqlite+pysqlcipher://:{PASSWORD}@/enc.db",
+        f"sqlite://:{PASSWORD}@/enc.db",
+        "sqlite+pysqlcipher:///enc.db",
+        "sqlite:///agent.db?mode=ro",
         f"host=127.0.0.1 password={PASSWORD}",
     ],
 )
 def test_a_bad_url_is_refused_at_once_without_being_quoted(url):
+    if url.startswith("postgres"):
+        pytest.importorskip("psycopg")
     with pytest.raises(ValueError, match="sqlite:///") as caught:
         bank(url, None)
     assert PASSWORD not in "".join(traceback.format_exception(caught.value))
@@ -72,6 +83,49 @@ async def test_a_relative_path_is_fixed_when_the_store_is_made(tmp_path, monkeyp
     assert (tmp_path / "my agent.db").exists()
 
 
+@pytest.mark.parametrize("made", [None, "my app.db", "my%20app.db"])
+async def test_a_url_with_an_escape_is_one_file_whichever_release_made_it(tmp_path, made):
+    if made:
+        await bank(f"sqlite:///{tmp_path}/{quote(made)}", None).run("before")
+    runner = bank(f"sqlite:///{tmp_path}/my%20app.db", None)
+    (await runner.run("hi")).unwrap()
+    assert len(await history(runner)) == (4 if made else 2)
+    assert [path.name for path in tmp_path.glob("*.db")] == [made or "my app.db"]
+
+
+def test_a_url_that_could_mean_two_files_is_refused(tmp_path):
+    for name in ("my app.db", "my%20app.db"):
+        (tmp_path / name).touch()
+    with pytest.raises(ValueError, match="both exist"):
+        SQLStore(f"sqlite:///{tmp_path}/my%20app.db")
+
+
+@pytest.mark.parametrize("during", [False, True])
+async def test_a_file_that_is_removed_is_reported_until_it_is_back(tmp_path, during):
+    folder, away = tmp_path / "data", tmp_path / "away"
+    folder.mkdir(), away.mkdir()
+
+    def move(source, target):
+        for path in source.iterdir():
+            path.rename(target / path.name)
+
+    async def removing(ctx, request, next):
+        if ctx.deps:
+            move(folder, away)
+        return await next(ctx, request)
+
+    runner = bank(f"sqlite:///{folder}/agent.db", None, model=[removing])
+    (await runner.run("before")).unwrap()
+    if not during:
+        move(folder, away)
+    for result in (await runner.run("lost", deps=during), await runner.run("lost")):
+        assert type(result.failure()) is StoreError and "removed" in result.failure().message
+    move(away, folder)
+    (await runner.run("after")).unwrap()
+    texts = [message.text for message in await history(runner)]
+    assert texts[:2] + texts[-2:] == ["before", "ok", "after", "ok"]
+
+
 async def test_a_missing_folder_is_reported_and_can_be_mended(tmp_path):
     runner = bank(f"sqlite:///{tmp_path}/new/agent.db", None)
     assert "writable folder" in str((await runner.run("hi")).failure())
@@ -85,7 +139,7 @@ async def test_a_missing_folder_is_reported_and_can_be_mended(tmp_path):
         "postgresql://postgres:{password}@127.0.0.1:{closed}/db",
         "postgres://nobody:{password}@127.0.0.1:{open}/postgres",
         "postgresql://postgres@127.0.0.1:{open}/missing?password={password}",
-        "postgresql://postgres:{password}@127.0.0.1:{open}/postgres?nonsense=1",
+        "postgresql://127.0.0.1:{open}/postgres?user=admin@srv&password={password}",
     ],
 )
 async def test_a_password_is_in_no_error_repr_or_log(postgres, url, caplog):
@@ -112,18 +166,13 @@ async def test_a_turn_neither_rewrites_nor_rereads_the_history(database_url, mon
     known = await history(runner)
     (await other.run("theirs")).unwrap()
 
-    decoded, statements, unpack = [], [], codec.unpack
-    monkeypatch.setattr(codec, "unpack", lambda body: decoded.append(body) or unpack(body))
-    engine = store._database.engine
-    event.listen(engine, "before_cursor_execute", lambda *it: statements.append(repr(it[2:4])))
-    (await runner.run("mine")).unwrap()
-    messages = await history(runner)
+    with watching(monkeypatch) as seen:
+        (await runner.run("mine")).unwrap()
+        messages = await history(runner)
 
     assert [it.text for it in messages[52:]] == ["theirs", "ok", "mine", "ok"]
     assert all(new is old for new, old in zip(messages, known, strict=False))
-    assert len([body for body in decoded if b'"message"' in body]) == 2
-    (write,) = [it for it in statements if "hookstack_messages" in it and "SELECT" not in it]
-    assert "INSERT" in write and not any("old " in it for it in statements)
+    assert repr(seen).count("theirs") == 1 and "old 4" not in repr(seen)
 
 
 async def test_a_database_that_was_put_back_to_a_backup_is_read_anew(database_url):
@@ -188,7 +237,7 @@ async def test_connections_end_with_their_runner(postgres_url, closing):
 def test_sql_loads_only_when_asked_for_and_a_missing_driver_names_its_extra():
     script = """if True:
         import sys, pipeline.stores, middlewares
-        print("sqlalchemy" in sys.modules)
+        print("sqlite3" in sys.modules)
         sys.modules["psycopg"] = None
         try:
             pipeline.stores.SQLStore("postgresql://127.0.0.1/db")
@@ -196,4 +245,4 @@ def test_sql_loads_only_when_asked_for_and_a_missing_driver_names_its_extra():
             print(error)
     """
     loaded, *message = python(script)
-    assert loaded == "False" and message[-1] == "'hookstack[postgres]'."
+    assert loaded == "False" and message[-1] == "hookstack[postgres]."

@@ -100,7 +100,7 @@ async def test_pruning_takes_old_idle_sessions_and_spares_what_they_share(new_st
     with at(30):
         await say(store, OTHER, "new")
     async with held(store, busy):
-        assert await new_store().prune(KEY.app, before=20) == [KEY]
+        assert [key async for keys in new_store().prune(KEY.app, 20) for key in keys] == [KEY]
     assert await store.sessions(*KEY[:2]) == ["busy", "other"]
     assert (await store.load(KEY)).state == {"app:a": 1, "user:b": 2}
     assert (await store.load(ELSEWHERE)).messages

@@ -140,6 +140,13 @@ async def hold(pipe, url):
     await bank(url, None, tool=[forever]).run("pay A")
 
 
+async def hold_briefly(pipe, url):
+    from pipeline.stores.sql import postgres
+
+    postgres.TERM = 2
+    await hold(pipe, url)
+
+
 async def resume(url, ledger, *rounds):
     """Resume each session as its decisions say, at the same moment as the other workers."""
     runner, results = careful_bank(url, ledger), []
