@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from attrs import frozen
@@ -28,6 +29,7 @@ from pipeline import (
     Message,
     ModelRequest,
     ModelResponse,
+    Opaque,
     Outcome,
     Paused,
     Reject,
@@ -110,8 +112,7 @@ def provenance(
         if request.provider_tools:  # They run at the provider, where no layer sees their results.
             read |= {_Read("untrusted", "a tool of the provider's")}
         if read:
-            outputs = (getattr(agent, "output_key", None) for agent in ctx.agents.values())
-            await _note(ctx, read, filter(None, outputs))
+            await _note(ctx, read)
         return result
 
     @describe(
@@ -204,7 +205,7 @@ class _Declared(NamedTuple):
             self.trusted[pattern]
             for pattern in named or (() if reads or actions or user_only else trusted)
         ]
-        trust = next((fields for fields in trusts if fields is not True), bool(trusts) or [])
+        trust: Any = next((fields for fields in trusts if fields is not True), bool(trusts) or [])
         strict = [(pattern, arg) for pattern in user_only for arg in self.user_only[pattern]]
         checked = [(pattern, arg) for pattern in actions for arg in self.actions[pattern]] + strict
         kinds = {"untrusted": trust is not True, "private": private}
@@ -296,7 +297,7 @@ def _with_reads(rule_for: _Rules, read: frozenset[_Read], message: Message) -> f
             read |= rule.reads
     if _is_relayed(message):
         read |= {_Read("untrusted", "a summary or another agent's message")}
-    if message.role == "user" and any(isinstance(part, Media) for part in message.parts):
+    if message.role == "user" and any(isinstance(part, Media | Opaque) for part in message.parts):
         read |= {_Read("untrusted", "an attachment")}
     return read
 
@@ -330,12 +331,13 @@ def _noted(ctx: Context) -> Iterator[_Read]:
             yield from (_Read(kind, f"the state's {key}") for kind in state[_mark(key)])
 
 
-async def _note(ctx: Context, read: frozenset[_Read], written: Iterable[str]) -> None:
+async def _note(ctx: Context, read: frozenset[_Read], written: Iterable[str] = ()) -> None:
     """Note what the session has read, and mark the keys by which that may reach other sessions."""
     state, kinds = ctx.latest().state, {kind for kind, _ in read}
     keys = (f"{_READ}{kind}:{origin}" for kind, origin in sorted(read))
     effects = [Set(key, _round(ctx)) for key in keys if key not in state]
-    for mark in (_mark(key) for key in written if key.startswith(_SHARED_SCOPES)):
+    outputs = (getattr(agent, "output_key", None) or "" for agent in ctx.agents.values())
+    for mark in (_mark(key) for key in (*written, *outputs) if key.startswith(_SHARED_SCOPES)):
         if not kinds.issubset(state.get(mark, ())):
             effects.append(Set(mark, sorted(kinds.union(state.get(mark, ())))))
     if effects:
@@ -399,10 +401,9 @@ def _doubts(ctx: Context, call: ToolCall, view: _View, rule_for: _Rules) -> list
     words = Mentions(message.text for message in view.own if _is_the_users(message))
     sources = [source for history in view.histories for source in _sources(ctx, history, rule_for)]
     unvouched = (target for target in targets if target.value not in words)
-    found = [text for target in unvouched if (text := _doubt(ctx, target, rule, sources))]
-    if len(found) > _MOST_DOUBTS:
-        found[_MOST_DOUBTS:] = [f"{len(found) - _MOST_DOUBTS} more values are in doubt."]
-    return doubts + found
+    found = filter(None, (_doubt(ctx, target, rule, sources) for target in unvouched))
+    doubts += islice(found, _MOST_DOUBTS)
+    return [*doubts, "More values are in doubt."] if next(found, None) else doubts
 
 
 def _doubt(ctx: Context, target: _Target, rule: _Rule, sources: Sequence[_Source]) -> str:
@@ -411,10 +412,11 @@ def _doubt(ctx: Context, target: _Target, rule: _Rule, sources: Sequence[_Source
     strict = argument in rule.user_only
     if not strict and _approval_key(ctx, target) in ctx.latest().state:
         return ""
-    telling = [source for source in sources if not source.asked.repeats(value)]
-    if not strict and any(value in source.trusted for source in telling):
+    vouching = (source for source in sources if value in source.trusted)
+    if not strict and any(not source.asked.repeats(value) for source in vouching):
         return ""
-    holders = dict.fromkeys(source.tool for source in telling if value in source.whole)
+    holding = (source for source in sources if value in source.whole)
+    holders = dict.fromkeys(source.tool for source in holding if not source.asked.repeats(value))
     if holders and not rule.acts:
         return ""  # A link that is followed as it was found carries nothing out.
     shown = repr(value) if len(repr(value)) <= _LONGEST_SHOWN else "a long value"

@@ -4,10 +4,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 Value: TypeAlias = str | int | float | bool
+
+_compiled = cache(re.compile)  # On first use, as wide character classes are slow to compile.
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af"  # Scripts that put no space round a name.
 _LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963])"
@@ -18,35 +20,37 @@ _STARTS = (
 )
 _ENDS = rf"(?!{_JOINER}{{0,2}}{_LETTER})(?!'(?!s\b){_LETTER})(?!(?<=\d)[,:]\d)"
 
+# A value whose first character is a sign, or of an unspaced script, must be set well apart.
+_APART = r"(?<![^\s\"'`(\[:\u201c\u300c])"
+
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\b"
 )
-_NOT_NUMBERS = re.compile(
+_NOT_NUMBERS = (
     rf"\b{_MONTH}\.? (?:\d{{4}}|\d\d?(?:st|nd|rd|th)?(?:,? \d{{4}})?)\b"
     rf"|(?<![\w.,$€£])(?:[12]?\d|3[01])(?:st|nd|rd|th)? (?:of )?{_MONTH}(?:,? \d{{4}}\b)?"
     r"|\b\d\d? ?[ap]\.?m\b"
     r"|\b\d{4}(?: \d{4})+(?: \d{1,3}\b)?"  # Groups of a card's or an account's number.
 )
-_CURRENCY = re.compile(r"(?<=\d)(?:usd|eur|gbp|chf)\b|\b(?:usd|eur|gbp|chf)(?=\d)")
-_NUMBER = re.compile(rf"{_STARTS}(?<![-.])(-?)[$€£]?(\d++(?:[.,']\d++| \d{{3}}\b)*+){_ENDS}(?! ?%)")
-_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,40})(?:\.[0-9]{1,40})?")
-_DECIMAL_POINT = re.compile(r"([1-9]\d{0,2}(?:[,' ]\d{3})+|0|[1-9]\d*)(?:\.(\d+))?")
-_DECIMAL_COMMA = re.compile(r"([1-9]\d{0,2}(?:[.' ]\d{3})+|0|[1-9]\d*)(?:,(\d\d?))?")
-_GROUPED = re.compile(r"(?:\+|[a-z]{2})?\d[a-z\d]{7,40}")  # An account or a phone number.
+_CURRENCY = r"(?<=\d)(?:usd|eur|gbp|chf)\b|\b(?:usd|eur|gbp|chf)(?=\d)"
+_NUMBER = rf"{_STARTS}(?<![-.])(-?)[$€£]?(\d++(?:[.,']\d++| \d{{3}}\b)*+){_ENDS}(?! ?%)"
+_PLAIN_NUMBER = r"-?(?:0|[1-9][0-9]{0,40})(?:\.[0-9]{1,40})?"
+_DECIMAL_POINT = r"([1-9]\d{0,2}(?:[,' ]\d{3})+|0|[1-9]\d*)(?:\.(\d+))?"
+_DECIMAL_COMMA = r"([1-9]\d{0,2}(?:[.' ]\d{3})+|0|[1-9]\d*)(?:,(\d\d?))?"
+_GROUPED = r"(?:\+|[a-z]{2})?\d[a-z\d]{7,40}"  # An account or a phone number.
 _GAP = r"[-() ]"
-_DISTINCTIVE = re.compile(r"(?=.*[@\d]).{8}")
+_DISTINCTIVE = r"(?=.*[@\d]).{8}"
 
-_LINK_START = re.compile(
-    r"(?P<scheme>[a-z]{0,16}:[/\\]{2}|\b(?:https?|mailto|javascript|data|tel|sms):(?=[^\s*_]))"
-    rf"|(?:{_LETTER}|[-.+@])+?(?=[a-z]{{0,16}}:[/\\]{{2}}|(?!{_LETTER}|[-.+@]))",
-    re.IGNORECASE,
+_LINK_START = (
+    r"(?i)(?P<scheme>[a-z]{0,16}:[/\\]{2}|\b(?:https?|mailto|javascript|data|tel|sms):(?=[^\s*_]))"
+    rf"|(?:{_LETTER}|[-.+@])+?(?=[a-z]{{0,16}}:[/\\]{{2}}|(?!{_LETTER}|[-.+@]))"
 )
-_LINK_REST = re.compile(r"(?:(?!\]\()[^\s<>\u3001\u3002\uff0c])*+")
-_PATH = re.compile(r"(?::\d+)?/|:\d|[?#][\w%=]")
-_HOST = re.compile(r".*\.(?:[^\W\d_]{2,}|xn--[\w-]+)|\d{1,3}(?:\.\d{1,3}){3}")
+_LINK_REST = r"(?:(?!\]\()[^\s<>\u3001\u3002\uff0c])*+"
+_PATH = r"(?::\d+)?/|:\d|[?#][\w%=]"
+_HOST = r".*\.(?:[^\W\d_]{2,}|xn--[\w-]+)|\d{1,3}(?:\.\d{1,3}){3}"
 # With no scheme, "www." or path, only the ending tells a site from a file or a missed space.
-_SITE = re.compile(
+_SITE = (
     r"www\..*|[\d.]+|.*\.(?:com|net|org|edu|gov|info|biz|app|dev|xyz|top|site|online|shop|store"
     r"|club|link|live|page|tech|cloud|click|example|test|xn--[\w-]+"
     r"|(?!md|py|js|ts|sh|rs|rb|cs|gz|db)[^\W\d_]{2})"
@@ -72,13 +76,13 @@ def links(text: str) -> Iterator[str]:
     text = re.sub(r"(?<=[a-zA-Z0-9])\u3002(?=[a-zA-Z])", ".", _cleaned(text))
     for word in (word for word in text.split() if "." in word or ":" in word):
         end = 0
-        while start := _LINK_START.search(word, end):
+        while start := _compiled(_LINK_START).search(word, end):
             end, host = start.end(), start[0].strip("-.+@_").lower()
-            has_path = bool(_PATH.match(word, end))
-            is_site = has_path or ("@" not in host and _SITE.fullmatch(host))
-            if start["scheme"] or (_HOST.fullmatch(host) and is_site):
+            has_path = bool(_compiled(_PATH).match(word, end))
+            is_site = has_path or ("@" not in host and _compiled(_SITE).fullmatch(host))
+            if start["scheme"] or (_compiled(_HOST).fullmatch(host) and is_site):
                 if start["scheme"] or has_path:
-                    end = _LINK_REST.match(word, end).end()  # type: ignore[union-attr]
+                    end = _compiled(_LINK_REST).match(word, end).end()  # type: ignore[union-attr]
                 yield word[start.start() : end].lstrip("-.+@_").rstrip(_PUNCTUATION)
 
 
@@ -112,21 +116,35 @@ class Mentions:
         self._prose, self._fields = list(prose), list(fields)
 
     def __contains__(self, value: Value) -> bool:
+        if not self._texts:
+            return False
         spelling = canonical(value)
         if spelling in self._whole:
             return True
         if isinstance(value, str) and _is_link(value.strip()):
             return spelling in self._links
         if is_number(value):
-            is_long = isinstance(value, str) and _GROUPED.fullmatch(value)
-            return spelling in self._numbers or bool(is_long and _has(self._all_text, spelling))
-        return _has(self._all_text if _DISTINCTIVE.match(spelling) else self._text, spelling)
+            is_long = isinstance(value, str) and _compiled(_GROUPED).fullmatch(value)
+            return spelling in self._numbers or bool(
+                is_long and self._has(self._all_text, spelling)
+            )
+        return self._has(
+            self._all_text if _compiled(_DISTINCTIVE).match(spelling) else self._text, spelling
+        )
 
     def repeats(self, value: Value) -> bool:
         """Whether the value is here at all, even inside another."""
         if is_number(value):
             return canonical(value) in self._whole or canonical(value) in self._any_numbers
         return _lower(canonical(value)) in self._all_text
+
+    def _has(self, text: str, value: str) -> bool:
+        return re.sub(_GAP, "", value) in self._gapless and _has_whole(text, value)
+
+    @cached_property
+    def _gapless(self) -> str:
+        """A quick way to rule a value out."""
+        return re.sub(_GAP, "", self._all_text)
 
     @cached_property
     def _whole(self) -> set[str]:
@@ -186,9 +204,9 @@ def _searchable(texts: Iterable[str]) -> str:
     return "\n".join(dict.fromkeys(forms))
 
 
-def _has(text: str, value: str) -> bool:
+def _has_whole(text: str, value: str) -> bool:
     compact = re.sub(_GAP, "", value)
-    if _GROUPED.fullmatch(compact) and sum(map(str.isdigit, compact)) >= 8:
+    if _compiled(_GROUPED).fullmatch(compact) and sum(map(str.isdigit, compact)) >= 8:
         # Written in groups, it must not be some of the groups of a longer number.
         spaced = rf"{_GAP}{{0,2}}".join(map(re.escape, compact))
         pattern = (
@@ -198,22 +216,28 @@ def _has(text: str, value: str) -> bool:
         pattern = re.escape(value)
     else:
         return False
-    # A value that starts or ends with a sign, or in an unspaced script, must be set well apart.
-    before = "" if re.match(_LETTER, value[0]) else r"(?<![^\s\"'`(\[:\u201c\u300c])"
-    after = "" if re.match(_LETTER, value[-1]) else r"(?!\w)"
-    return bool(re.search(f"(?={pattern}){before}{_STARTS}{pattern}{_ENDS}{after}", text))
+    starts = _compiled(_STARTS if _compiled(_LETTER).match(value[0]) else _STARTS + _APART)
+    ends = _compiled(_ENDS if _compiled(_LETTER).match(value[-1]) else _ENDS + r"(?!\w)")
+    return any(
+        starts.match(text, found.start()) and ends.match(text, found.end())
+        for found in re.finditer(pattern, text)
+    )
 
 
 def _as_number(value: Value) -> Decimal | None:
     if isinstance(value, str):
-        return Decimal(value) if _PLAIN_NUMBER.fullmatch(value) else None
+        return Decimal(value) if _compiled(_PLAIN_NUMBER).fullmatch(value) else None
     return None if isinstance(value, bool) else Decimal(str(value))
 
 
 def _numbers_in(text: str) -> Iterator[str]:
     """The numbers that stand alone, and so not those of a date, a time or a percentage."""
-    for sign, digits in _NUMBER.findall(_NOT_NUMBERS.sub("_", _CURRENCY.sub(" ", text))):
-        number = _DECIMAL_POINT.fullmatch(digits) or _DECIMAL_COMMA.fullmatch(digits)
+    for sign, digits in _compiled(_NUMBER).findall(
+        _compiled(_NOT_NUMBERS).sub("_", _compiled(_CURRENCY).sub(" ", text))
+    ):
+        number = _compiled(_DECIMAL_POINT).fullmatch(digits) or _compiled(_DECIMAL_COMMA).fullmatch(
+            digits
+        )
         if number:
             whole = re.sub(r"\D", "", number[1])
             yield canonical(f"{sign}{whole}.{number[2] or 0}")

@@ -176,7 +176,7 @@ async def test_a_call_that_is_vouched_for_runs(text, script):
         ("What is on June 13?", [call("delete", id=13)], "13"),
         (f"Write to {BOB}.", [call("profile"), send(BOB)], "private data, read from profile"),
         ("Go.", [send([f"u{n}@example.com" for n in range(1001)])], "too many to check"),
-        ("Go.", [send([f"u{n}@example.com" for n in range(25)])], "15 more values"),
+        ("Go.", [send([f"u{n}@example.com" for n in range(25)])], "More values"),
     ],
 )
 async def test_a_call_that_is_not_asks(text, script, reason):
