@@ -336,12 +336,20 @@ async def _note(ctx: Context, read: frozenset[_Read], written: Iterable[str] = (
     state, kinds = ctx.latest().state, {kind for kind, _ in read}
     keys = (f"{_READ}{kind}:{origin}" for kind, origin in sorted(read))
     effects = [Set(key, _round(ctx)) for key in keys if key not in state]
-    outputs = (getattr(agent, "output_key", None) or "" for agent in ctx.agents.values())
-    for mark in (_mark(key) for key in (*written, *outputs) if key.startswith(_SHARED_SCOPES)):
+    shared = (key for key in (*written, *_output_keys(ctx)) if key.startswith(_SHARED_SCOPES))
+    for mark in map(_mark, shared):
         if not kinds.issubset(state.get(mark, ())):
             effects.append(Set(mark, sorted(kinds.union(state.get(mark, ())))))
     if effects:
         await ctx.apply(*effects)
+
+
+def _output_keys(ctx: Context) -> list[str]:
+    """Where answers are stored once they have left every layer."""
+    agents = list(ctx.agents.values())
+    if hasattr(ctx.host, "get_invocation_context"):  # ADK has them too.
+        agents.append(ctx.host.get_invocation_context().agent)
+    return [agent.output_key for agent in agents if getattr(agent, "output_key", None)]
 
 
 def _mark(key: str) -> str:
