@@ -24,6 +24,7 @@ from middlewares.rate_limit import rate_limit
 from middlewares.redact import redact
 from middlewares.retry import retry
 from middlewares.save_artifacts import save_artifacts
+from middlewares.shadow import shadow
 from middlewares.timeout import timeout
 from middlewares.trim import trim
 from middlewares.validate import validate
@@ -56,6 +57,7 @@ __all__ = [
     "redact",
     "retry",
     "save_artifacts",
+    "shadow",
     "timeout",
     "trim",
     "validate",

@@ -104,7 +104,7 @@ def _show(reply: Reply) -> None:
     print(f"Agent: {reply.text}")
     acts = [
         f"       [{node.name}] {act.format(node.subject)}"
-        for node in reply.trace
+        for node in reply.trace or ()
         if node.is_layer and (act := _ACTS.get((node.name, node.outcome)))
     ]
     for line in dict.fromkeys(acts):

@@ -9,11 +9,14 @@ from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Handler, Layer, Middleware, Outcome, describe, matches, streaming
 from pipeline.core.lifts import after, before, fail_open, guard, observe, when, wrapper
 from pipeline.core.stack import Stack
+from pipeline.core.verdicts import verdict_of
 from pipeline.runtime.models import Model, metered
 from pipeline.runtime.prices import cost
 from pipeline.runtime.services import CredentialStore
 from pipeline.runtime.tools import tool
+from pipeline.runtime.trials import Trial
 from pipeline.values.clock import now
+from pipeline.values.display import Drawn, Table
 from pipeline.values.effects import Add, Append, Delete, Effect, Set
 from pipeline.values.events import Done, Event, ToolFinished, ToolStarted
 from pipeline.values.extras import require
@@ -48,6 +51,7 @@ from pipeline.values.messages import (
 from pipeline.values.pauses import Approve, Edit, Paused, Pending, Provide, Reject
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.values.storage import Artifact, Memory
+from pipeline.values.trace import Trace
 from pipeline.values.usage import ModelName, Usage
 from pipeline.values.verdicts import Verdict
 
@@ -68,6 +72,7 @@ __all__ = [
     "Delete",
     "Denied",
     "Done",
+    "Drawn",
     "Edit",
     "Effect",
     "Event",
@@ -104,6 +109,7 @@ __all__ = [
     "Set",
     "Stack",
     "StoreError",
+    "Table",
     "Text",
     "TextChunk",
     "Thought",
@@ -113,6 +119,8 @@ __all__ = [
     "ToolFinished",
     "ToolResult",
     "ToolStarted",
+    "Trace",
+    "Trial",
     "Usage",
     "Verdict",
     "after",
@@ -134,6 +142,7 @@ __all__ = [
     "thaw",
     "tool",
     "unfenced",
+    "verdict_of",
     "when",
     "wrapper",
 ]

@@ -52,7 +52,7 @@ def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: 
             bound[name] = _bound(agent, agents, schema)
     runtime = Runtime(
         hooks,
-        agents={name: _spec(agent, bound.get(name)) for name, agent in agents.items()},
+        agents={name: spec_of(agent, bound.get(name)) for name, agent in agents.items()},
         max_model_calls=max_model_calls,
         max_handoffs=max_handoffs,
     )
@@ -116,7 +116,8 @@ def _transfer_tool(target: BaseAgent) -> Tool:
     )
 
 
-def _spec(agent: BaseAgent, bound: BoundAgent | None) -> AgentSpec:
+def spec_of(agent: BaseAgent, bound: BoundAgent | None) -> AgentSpec:
+    """What the runtime is to know of an agent."""
     if bound is None:
         return AgentSpec(agent.hooks, (), agent=agent)
     specs = bound.agent.provider_tools

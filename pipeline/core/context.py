@@ -1,6 +1,6 @@
 """`ctx`: all that a layer or a tool may know and do."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from pipeline.values.pauses import Decided, Decision, Paused
 from pipeline.values.payloads import Tool
 from pipeline.values.storage import Artifact, Memory
 from pipeline.values.usage import ModelName, Usage
+from pipeline.values.verdicts import Verdict
 
 Content = TypeVar("Content", Message, ToolResult)
 
@@ -136,7 +137,7 @@ class Context:
     @property
     def started(self) -> bool:
         """Whether this call's model or tool has begun to run, and so may have had an effect."""
-        return self.site.started
+        return (self.site.original or self.site).started
 
     @property
     def deps(self) -> Any:
@@ -209,11 +210,23 @@ class Context:
     def rehearsing(self, trial: object = None) -> "Context":
         """A context for trying a layer: its writes, chunks, spend and refusals go nowhere.
 
-        Rehearsals of one `trial`, an object that can be weakly referenced, count together.
+        Rehearsals of one `trial`, an object that can be weakly referenced, count together. If
+        it is a `Trial`, they also see each other's writes.
         """
         site = copy(self.site)
-        site.run, site.decisions, site.resumed = site.run.rehearse(trial), (), False
-        return self.replace(site=site, channel=None, meters=())
+        site.run, site.decisions, site.original = site.run.rehearse(trial), (), self.site
+        site.resumed = site.resumed and trial is not None
+        state = self._state if trial is None else site.run.state
+        return self.replace(site=site, state=state, channel=None, meters=())
+
+    def listen(self, listener: Callable[[Verdict], None]) -> None:
+        """Have `listener` told of each verdict that is announced in the rest of this run."""
+        self.site.run.listeners |= {listener}
+
+    def announce(self, verdict: Verdict) -> None:
+        """Tell the run's listeners what a layer would have done, had it not been a rehearsal."""
+        for listener in self.site.run.listeners:
+            listener(verdict)
 
     # Streaming
 

@@ -12,7 +12,7 @@ from pipeline.values.pauses import Decided, Path
 from pipeline.values.payloads import Tool
 from pipeline.values.storage import Artifact, Memory, SessionKey
 from pipeline.values.usage import ModelName, Usage
-from pipeline.values.verdicts import Point
+from pipeline.values.verdicts import Point, Verdict
 
 T = TypeVar("T")
 _NOTHING_YET = object()
@@ -45,6 +45,7 @@ class Invocation(Protocol):
     rehearsal: bool
     trial: object
     secrets: frozenset[str]
+    listeners: frozenset[Callable[[Verdict], None]]
     buffering: set[str]  # The layers that the log has named for holding the stream back.
 
     @property
@@ -87,6 +88,7 @@ class Site:
     call_id = ""
     # As the call goes on:
     started = False
+    original: "Site | None" = None  # In a rehearsal, the real call that it is beside.
     answered: tuple[Any, Any] | None = None  # What the handler was last asked, and its result.
 
     def __init__(

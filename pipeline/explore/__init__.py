@@ -1,6 +1,6 @@
 """See a stack, a conversation, and what each layer of a run did."""
 
 from pipeline.explore.drawing import to_html
-from pipeline.tracing.trace import Change, Node, Trace
+from pipeline.values.trace import Change, Node, Trace
 
 __all__ = ["Change", "Node", "Trace", "to_html"]

@@ -18,11 +18,12 @@ from pipeline.explore.markup import (
 )
 from pipeline.tracing.rows import Row, literal, rows_of
 from pipeline.values.effects import visible
+from pipeline.values.failures import HookError
 from pipeline.values.messages import Message
 from pipeline.values.pauses import Pending
 from pipeline.values.payloads import Reply
 
-Talk: TypeAlias = Message | Reply | Session
+Talk: TypeAlias = Message | Reply | Session | HookError
 
 _MAX_SHOWN = 12  # Messages. Earlier ones are folded.
 _MAX_CHARACTERS, _MAX_LINES = 1200, 16  # Of one text. The rest is folded.
@@ -45,6 +46,17 @@ def _script(value: Talk) -> _Script:
             facts = [(f"state[{key!r}]", literal(it)) for key, it in visible(state).items()]
             empty = [] if messages else [("session", "no messages")]
             return _Script(list(map(rows_of, messages)), list(map(_asked, pending)), empty + facts)
+        case HookError():
+            made = {
+                "layer": value.layer,
+                "point": value.point,
+                "reason": getattr(value, "reason", ""),
+                "cause": value.cause and type(value.cause).__name__,  # It may quote a secret.
+            }
+            facts = [(key, fact) for key, fact in made.items() if fact]
+            return _Script(
+                [[Row("error", value.message)]], [], facts, {"error": type(value).__name__}
+            )
     said = rows_of(value.message)
     if value.blocked or not (said or value.pending):
         said = [Row("blocked" if value.blocked else "model", value.text)]
@@ -55,6 +67,7 @@ def _script(value: Talk) -> _Script:
         "tokens": usage.total_tokens and f"{usage.input_tokens:,} in, {usage.output_tokens:,} out",
     }
     facts = [(key, it) for key, it in known.items() if it]
+    facts += [("refused", f"{it.layer} on `{it.point}`: {it.reason}") for it in value.refusals]
     names = {"model": value.agent_name or "model"}
     return _Script([said], list(map(_asked, value.pending)), facts, names)
 

@@ -18,6 +18,17 @@ RGB = {
     "red": "235,72,66",
     "purple": "156,102,238",
 }
+OUTCOME_COLOURS = {
+    "passed": "grey",
+    "edited": "blue",
+    "answered": "green",
+    "retried": "amber",
+    "paused": "purple",
+    "refused": "red",
+    "failed": "red",
+    "crashed": "red",
+    "cancelled": "amber",
+}
 
 
 class Html(str):

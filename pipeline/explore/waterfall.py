@@ -6,6 +6,7 @@ from itertools import groupby
 from pipeline.explore.markup import (
     FAINT,
     MONO,
+    OUTCOME_COLOURS,
     WRAP,
     Html,
     badge,
@@ -16,23 +17,10 @@ from pipeline.explore.markup import (
     span,
     tint,
 )
-from pipeline.tracing.diffs import pieces
-from pipeline.tracing.rows import literal
-from pipeline.tracing.trace import Change, Node, Trace, gaps
+from pipeline.tracing.rows import literal, pieces
 from pipeline.values.effects import Add, Append, Effect, Set
-from pipeline.values.verdicts import Action
+from pipeline.values.trace import Change, Node, Trace, gaps
 
-_COLOURS: dict[Action, str] = {
-    "passed": "grey",
-    "edited": "blue",
-    "answered": "green",
-    "retried": "amber",
-    "paused": "purple",
-    "refused": "red",
-    "failed": "red",
-    "crashed": "red",
-    "cancelled": "amber",
-}
 _MAX_QUIET = 4  # More layers than this in a row that did nothing are folded into one line.
 _SLOW = 0.01  # Seconds. A layer that takes longer by itself is never folded.
 _MAX_CHANGES = 6  # Shown at once for a layer: the last, which are of the newest messages.
@@ -94,11 +82,27 @@ def _notes(node: Node) -> Iterator[tuple[str, Change | str]]:
     if node.failure and node.outcome not in ("passed", "edited"):
         yield "out", node.failure
     yield from (("state", _effect(effect)) for effect in node.effects)
+    if node.usage.total_tokens:
+        yield "spent", _spend(node)
+
+
+def _spend(spender: Node | Trace) -> str:
+    usage, cost = spender.usage, spender.cost
+    price = "" if cost is None else f", ${cost:.6f}"
+    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{price}"
+
+
+def _summary(trace: Trace) -> str:
+    ids = {"user": trace.user_id, "session": trace.session_id, "run": trace.invocation_id}
+    facts = [f"{label} {id}" for label, id in ids.items() if id]
+    return " · ".join([*facts, *([_spend(trace)] if trace.usage.total_tokens else [])])
 
 
 def lines(trace: Trace) -> list[str]:
     """The trace as indented lines. Edits read [-old-]{+new+}."""
-    return [*([_REVEALED] if trace.revealed else []), *_stack_lines(trace.root, is_root=True)]
+    heading = [_REVEALED] if trace.revealed else []
+    footing = indented([summary]) if (summary := _summary(trace)) else []
+    return [*heading, *_stack_lines(trace.root, is_root=True), *footing]
 
 
 def _stack_lines(entry: Node, is_root: bool = False) -> list[str]:
@@ -140,7 +144,7 @@ def html(trace: Trace) -> Html:
         return _line(depth, title, outcome, _bar(nodes, total), own)
 
     def layer(node: Node, depth: int) -> Html:
-        notes, colour = list(_notes(node)), _COLOURS[node.outcome]
+        notes, colour = list(_notes(node)), OUTCOME_COLOURS[node.outcome]
         outcome = span(FAINT, "passed") if colour == "grey" else badge(node.outcome, colour)
         name = span(MONO + ("" if node.is_layer else ";font-style:italic"), node.name)
         head = line([node], depth, name, outcome)
@@ -172,7 +176,8 @@ def html(trace: Trace) -> Html:
         "",
         *([div("margin-bottom:4px", badge(_REVEALED, "red"))] if trace.revealed else []),
         *stack(trace.root, 0),
-        div(f"{FAINT};font-size:11px;margin-top:4px", _LEGEND),
+        div(f"{FAINT};{WRAP};font-size:11px;margin-top:4px", _summary(trace)),
+        div(f"{FAINT};font-size:11px", _LEGEND),
     )
 
 
@@ -191,7 +196,7 @@ def _line(depth: int, title: str, outcome: str, bar: Html, duration: str) -> Htm
 
 def _bar(nodes: list[Node], total: float) -> Html:
     """The time of calls that are each inside the one before, solid where it is their own."""
-    outer, colour = nodes[0], _COLOURS[nodes[0].outcome]
+    outer, colour = nodes[0], OUTCOME_COLOURS[nodes[0].outcome]
     own = gaps(outer.start, outer.start + outer.seconds, nodes[-1].children)
     visible = [it for it in own if it[1] > total / 400] or [(outer.start, 0)]
     return div(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pipeline.runtime import Run, Watcher
 
 if TYPE_CHECKING:
-    from pipeline.tracing.trace import Trace
+    from pipeline.values.trace import Trace
 
 __all__ = ["Recording", "traced", "watcher_of"]
 

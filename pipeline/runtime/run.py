@@ -29,6 +29,7 @@ from pipeline.runtime.services import (
 )
 from pipeline.runtime.state import RunState
 from pipeline.runtime.tools import TRANSFER, run_tool, without_secrets
+from pipeline.runtime.trials import Trial, TrialState
 from pipeline.values.effects import TURN, Effect, Scope
 from pipeline.values.failures import (
     Blocked,
@@ -113,6 +114,7 @@ class Run:
     rehearsal = False
     trial: object = None
     secrets: frozenset[str] = frozenset()
+    listeners: frozenset[Callable[[Verdict], None]] = frozenset()
 
     def __init__(
         self,
@@ -161,7 +163,7 @@ class Run:
         elif not user_id:
             services, scopes = Ownerless(services), [scope for scope in scopes if scope != "user"]
         self.services = services
-        self._state = RunState(self.key, services, scopes, stored, state)
+        self._state: RunState | TrialState = RunState(self.key, services, scopes, stored, state)
         self.state = self._state.snapshot()
 
     # The calls
@@ -499,11 +501,16 @@ class Run:
         return secret
 
     def rehearse(self, trial: object = None) -> "Run":
-        """A copy of the run as it is now, whose writes, spend and refusals go nowhere."""
+        """A copy whose spend and refusals go nowhere. Its writes go to a `Trial`, or nowhere."""
         run = copy(self)
         run.rehearsal, run.watcher, run.on_write = True, None, None
         run.trial = self.trial if trial is None else trial
-        run.services, run._state = ReadOnly(self.services), self._state.detached()
+        run.services, run.listeners = ReadOnly(self.services), frozenset()
+        if isinstance(trial, Trial):
+            run._state = TrialState(trial, self.key, self.id, lambda: self.state)
+            run.state = run._state.snapshot()
+        else:
+            run._state = self._state.detached()
         run._refusals, run._paused, run._hidden = {}, {}, dict(self._hidden)
         return run
 

@@ -52,7 +52,7 @@ class Snapshot(FrozenDict):
         return {key: self[key] for key in self}.values()
 
 
-def _detached(effect: Effect) -> Effect:
+def detached(effect: Effect) -> Effect:
     """The effect with a value that its writer has no hold on."""
     if not isinstance(effect, Effect):
         raise TypeError(
@@ -93,7 +93,7 @@ class RunState:
     def _split(self, effects: Sequence[Effect]) -> tuple[list[Effect], list[Effect]]:
         lasting: list[Effect] = []
         own: list[Effect] = []
-        for effect in map(_detached, effects):
+        for effect in map(detached, effects):
             lasts = scope_of(effect.key) in self._scopes and not effect.key.startswith(TURN)
             (lasting if lasts else own).append(effect)
         return lasting, own

@@ -1,9 +1,22 @@
-"""Test a middleware alone: no agent, network or async plug-in."""
+"""Test a middleware alone, score it, and try it on history: no agent, network or async plug-in."""
 
-from pipeline.testing.checking import check_laws
+from pipeline.testing.checking import BrokenLaw, check_laws
 from pipeline.testing.clocks import clock
-from pipeline.testing.explaining import BrokenLaw
+from pipeline.testing.measuring import Backtest, Evaluation, Finding, backtest, evaluate
 from pipeline.testing.probing import Probe, context, probe
 from pipeline.testing.scripted import Scripted
 
-__all__ = ["BrokenLaw", "Probe", "Scripted", "check_laws", "clock", "context", "probe"]
+__all__ = [
+    "Backtest",
+    "BrokenLaw",
+    "Evaluation",
+    "Finding",
+    "Probe",
+    "Scripted",
+    "backtest",
+    "check_laws",
+    "clock",
+    "context",
+    "evaluate",
+    "probe",
+]

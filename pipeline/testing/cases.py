@@ -1,5 +1,6 @@
 """What `check_laws` tries: a payload, and the ways in which `next` may answer it."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +89,14 @@ def cases(
             (_TOOL_FAULTS if point in ("tool", "handoff") else _MODEL_FAULTS) + _FAULTS
         ),
     )
+
+
+def for_tools(case: Case, tools: Sequence[str]) -> list[Case]:
+    """A generated tool call as one of each of these names or patterns, and of some other tool."""
+    if not tools or not isinstance(case.payload, ToolCall):
+        return [case]
+    names = dict.fromkeys(re.sub(r"[*?]", "x", name) for name in [*tools, "other_tool"])
+    return [evolve(case, payload=evolve(case.payload, name=name)) for name in names]
 
 
 def _said(text: str, more: Sequence[Any], id: str = "new") -> Message:

@@ -1,28 +1,41 @@
 """Searches for the smallest case in which a layer breaks a law."""
 
 import asyncio
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
+from functools import partial
+from itertools import product
 from random import Random
 from types import CodeType, FunctionType
 from typing import Any
 
+import attrs
+from returns.result import Failure, Success
+
+from pipeline.agents.agent import Agent
 from pipeline.core.blocking import run_blocking
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Middleware, leaves
 from pipeline.core.stack import Stack
-from pipeline.testing.cases import SEARCH, Case, cases
-from pipeline.testing.explaining import BrokenLaw, explained, names
-from pipeline.testing.laws import LAWS, Fault, Subject
+from pipeline.testing.cases import INNER, SEARCH, Case, cases, for_tools
+from pipeline.testing.laws import LAWS, Activity, Fault, Subject
 from pipeline.testing.probing import point_of
-from pipeline.values.failures import Crashed, HookWarning
+from pipeline.values.extras import require
+from pipeline.values.failures import Crashed
 from pipeline.values.frozen import EMPTY
-from pipeline.values.payloads import POINT_OF, RESULT_TYPES
+from pipeline.values.messages import Message
+from pipeline.values.payloads import POINT_OF, RESULT_TYPES, Tool
 from pipeline.values.verdicts import POINTS, Point
 
 PATIENCE = 10  # Seconds, for one law in one case.
+_EXERCISED = "exercised"
+
+
+class BrokenLaw(AssertionError):
+    """A layer broke the `law` of that name, on the hook `point`. The message shows how."""
+
+    law: str
+    point: Point
 
 
 def check_laws(
@@ -38,7 +51,8 @@ def check_laws(
 ) -> None:
     """Raise `BrokenLaw`, with the smallest case found, unless `layer` keeps every law.
 
-    The laws are type, empty, failures, pause, cancellation, signatures, chunks and users.
+    The laws are type, empty, failures, pause, cancellation, signatures, chunks and users. A check
+    that left the layer unexercised fails too, under the name "exercised".
 
     Args:
         layer: A layer, a `Stack` or `Hooks`.
@@ -54,9 +68,8 @@ def check_laws(
         seed: The same seed gives the same cases.
     """
     __tracebackhide__ = True
-    if find_spec("hypothesis") is None:
-        raise ModuleNotFoundError("check_laws needs Hypothesis: pip install 'hookstack[test]'")
-    skipped = _chosen("skip", skip, LAWS)
+    require("hypothesis", "test")
+    skipped = _chosen("skip", skip, [*LAWS, _EXERCISED])
     named = _chosen("points", points, POINTS)
     if any(isinstance(payload, str) for payload in payloads):
         raise TypeError("A payload is no str. Name hook points with points=[...].")
@@ -67,25 +80,42 @@ def check_laws(
     words = [texts] if isinstance(texts, str) else list(texts)
 
     misfits: list[BrokenLaw] = []
-    fitted = False
+    passed: dict[Point, Subject] = {}
+    activity = Activity()
     for point, stack in stacks.items():
-        subject = Subject(stack, state, deps)
-        literals = dict.fromkeys(it for part in leaves(stack) for it in _literals(part.source))
+        subject = Subject(activity.watched(stack), state, deps)
+        parts = list(leaves(stack))
+        literals = dict.fromkeys(text for part in parts for text in _literals(part.source))
         given = [payload for payload in payloads if point_of(payload) == point]
-        strategy = cases(point, given, words or list(literals))
-        if found := _smallest(subject, laws, strategy, examples, seed, guessing and fitted):
-            broken, crash = explained(stack, point, *found, guessing), found[1].facts.get("crash")
-            if not (guessing and isinstance(crash, Crashed) and _meant_for_elsewhere(crash)):
+        tools = [] if given else [name for part in parts for name in part.tools]
+        strategy = cases(point, given, words or list(literals)).map(partial(for_tools, tools=tools))
+        if found := _smallest(subject, laws, strategy, examples, seed, guessing and bool(passed)):
+            broken, crash = _explained(stack, point, *found, guessing), found[1].facts.get("crash")
+            if not (guessing and isinstance(crash, Crashed) and meant_for_elsewhere(crash)):
+                if crash and tools:
+                    broken.add_note("If it needs certain arguments, pass a ToolCall that has them.")
                 raise broken
             misfits.append(broken)
-            continue
-        if not subject.reached and not (guessing and fitted):
-            advice = "Give it a payload, state or deps that it lets through."
-            message = f"{names(stack)} never called `next` on `{point}`, so little was checked."
-            warnings.warn(f"{message} {advice}", HookWarning, stacklevel=2)
-        fitted = True
-    if not fitted:
+        else:
+            passed[point] = subject
+    if not passed:
         raise misfits[0]
+    if _EXERCISED in skipped:
+        return
+    for point, subject in list(passed.items())[: 1 if guessing else None]:
+        if not subject.reached:
+            problem = f"{_names(subject.stack)} never called `next` on `{point}`"
+            raise _unexercised(point, problem, "that it lets through")
+        for idle in activity.idle(stacks[point]):
+            problem = f"{idle.name} never acted on `{point}`"
+            raise _unexercised(point, problem, "that make it act")
+
+
+def _unexercised(point: Point, problem: str, which: str) -> BrokenLaw:
+    advice = f"Add payloads, texts, state or deps {which}, or pass skip=[{_EXERCISED!r}]."
+    broken = BrokenLaw(f"{problem}, so the check proves little. {advice}")
+    broken.law, broken.point = _EXERCISED, point
+    return broken
 
 
 def _chosen(option: str, given: Iterable[Any], known: Iterable[str]) -> list[Any]:
@@ -104,6 +134,8 @@ def _stacks(
     else:
         stack = Stack(layer)
         fitting = {p: stack for p in POINT_OF.values() if all(p in it.points for it in stack)}
+        if not named and len(fitting) == len(POINTS) and any(part.tools for part in stack):
+            fitting = {"tool": stack}
         guessing = not named and len(fitting) == len(POINTS)
     if not fitting or not set(named) <= set(fitting):
         wanted = " and ".join(f"`{point}`" for point in named if point not in fitting)
@@ -137,9 +169,10 @@ def _smallest(
     verdicts: dict[str, tuple[str, Fault] | None] = {}
     hung: list[tuple[str, Fault]] = []
 
-    async def judge(case: Case) -> tuple[str, Fault] | None:
+    async def judge(alike: list[Case]) -> tuple[str, Fault] | None:
         verdict = None
-        for law in reversed(laws):  # `users` needs an empty cache; `type` explains the most.
+        # `users` needs an empty cache, and `type` explains the most.
+        for law, case in product(reversed(laws), alike):
             try:
                 async with asyncio.timeout(PATIENCE):
                     await LAWS[law].check(subject, case)
@@ -152,7 +185,7 @@ def _smallest(
                 return hung[0]
         return verdict
 
-    def breaks(case: Case) -> bool:
+    def breaks(case: list[Case]) -> bool:
         if (key := repr(case)) not in verdicts:
             verdicts[key] = hung[0] if hung else run_blocking(judge(case))
         return verdicts[key] is not None
@@ -172,7 +205,7 @@ def _smallest(
     return verdicts[repr(case)]
 
 
-def _meant_for_elsewhere(crash: Crashed) -> bool:
+def meant_for_elsewhere(crash: Crashed) -> bool:
     """Whether the layer read a field, or returned a value, that belongs to another hook point."""
     kinds = {*RESULT_TYPES, *RESULT_TYPES.values()}
     if isinstance(error := crash.cause, AttributeError):
@@ -180,3 +213,47 @@ def _meant_for_elsewhere(crash: Crashed) -> bool:
             return hasattr(SEARCH, error.name or "")
         return type(error.obj) in kinds and any(hasattr(it, error.name or "") for it in kinds)
     return any(f"returned Success({it.__name__})" in crash.message for it in RESULT_TYPES.values())
+
+
+def _names(stack: Stack[Any, Any]) -> str:
+    """What to call the layers under test."""
+    return ", ".join(layer.name for layer in stack)
+
+
+def _explained(
+    stack: Stack[Any, Any], point: Point, law: str, fault: Fault, guessing: bool
+) -> BrokenLaw:
+    """The error to raise. Its cause is what the layer raised, so that the line shows."""
+    lines = [
+        f"{_names(stack)} breaks the law {law!r} on the `{point}` stack: "
+        f"a layer {LAWS[law].statement}.",
+        fault.problem,
+        *(f"  {name.replace('_', ' ')}: {_shown(it)}" for name, it in fault.facts.items() if it),
+    ]
+    if guessing and law == "type":
+        lines.append("If it is meant for another stack, name that with points=[...].")
+    broken = BrokenLaw("\n".join(lines))
+    broken.law, broken.point = law, point
+    broken.__cause__ = getattr(fault.facts.get("crash"), "cause", None)
+    return broken
+
+
+def _shown(value: object) -> str:
+    """A value much as one would write it: with no field that is at its default."""
+    match value:
+        case Crashed(cause=cause) if value.layer != INNER:
+            return repr(cause) if cause else value.message
+        case Success() | Failure():
+            inner = value.unwrap() if isinstance(value, Success) else value.failure()
+            return f"{type(value).__name__}({_shown(inner)})"
+        case Message():
+            return f"Message.{value.role}({_shown(value.parts)[1:-1]})"
+        case Tool() | Agent():
+            return f"{type(value).__name__}({value.name!r})"
+        case list() | tuple():
+            return f"[{', '.join(map(_shown, value))}]"
+    if not attrs.has(kind := type(value)):
+        return repr(value)
+    given = [(it, getattr(value, it.name)) for it in attrs.fields(kind) if it.repr]
+    fields = (f"{it.name}={_shown(held)}" for it, held in given if held != it.default)
+    return f"{kind.__name__}({', '.join(fields)})"

@@ -1,16 +1,17 @@
 """The laws. Each tries one case on a layer, and raises `Fault` if the layer breaks it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 from returns.result import Failure, Success
 
 from pipeline.core.context import Context
-from pipeline.core.layer import Handler, Outcome, leaves
+from pipeline.core.layer import Handler, Layer, Outcome, edited, leaves
 from pipeline.core.stack import Stack
+from pipeline.core.verdicts import verdict_of
 from pipeline.stores.memory import MemoryStore
 from pipeline.testing.cases import INNER, SEARCH, Case, emptied, marked
 from pipeline.testing.probing import Probe, context, probing
@@ -28,6 +29,48 @@ class Fault(Exception):
 
     def __init__(self, problem: str, **facts: object) -> None:
         self.problem, self.facts = problem, facts
+
+
+class Activity:
+    """Which layers have run in a check, and which of those did more than pass a call on."""
+
+    def __init__(self) -> None:
+        self._ran: set[Layer[Any, Any]] = set()
+        self._acted: set[Layer[Any, Any]] = set()
+
+    def watched(self, stack: Stack[Any, Any]) -> Stack[Any, Any]:
+        """The stack, with each of its layers reporting here."""
+        return Stack(*edited(stack, lambda layer: None if layer.parts else [self._watched(layer)]))
+
+    def _watched(self, layer: Layer[Any, Any]) -> Layer[Any, Any]:
+        async def watching(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:
+            nexts = []
+
+            async def noting(ctx: Context, payload: Any) -> Outcome[Any]:
+                nexts.append((payload, result := await next(ctx, payload)))
+                return result
+
+            self._ran.add(layer)
+            before = ctx.latest().state
+            result = await layer(ctx, payload, noting if layer.tools else next)
+            if layer.tools and (
+                verdict_of(ctx, layer.name, payload, nexts, result).outcome != "passed"
+                or ctx.latest().state != before
+            ):
+                self._acted.add(layer)
+            return result
+
+        return evolve(layer, source=watching)
+
+    def idle(self, stack: Stack[Any, Any]) -> Iterator[Layer[Any, Any]]:
+        """The layers that never ran, and those that single out tools but never acted.
+
+        One that only watches, or that has a back end, may act where no check can see it.
+        """
+        for layer in leaves(stack):
+            must_act = layer.tools and not layer.keeps and "observer" not in layer.roles
+            if layer not in (self._acted if must_act else self._ran):
+                yield layer
 
 
 @frozen
@@ -59,7 +102,8 @@ class Subject:
         self, payload: Any, *answers: Any, cuts: Iterable[int] | None = None, **who: Any
     ) -> Probe[Any, Any]:
         """Run the layers, streamed if there are `cuts`. They must not crash."""
-        ctx = self.context(tool=SEARCH if isinstance(payload, ToolCall) else None, **who)
+        tool = evolve(SEARCH, name=payload.name) if isinstance(payload, ToolCall) else None
+        ctx = self.context(tool=tool, **who)
         script = tuple(it if callable(it) else _giving(it, cuts or ()) for it in answers)
         seen = await probing(self.stack, payload, script, ctx, EMPTY, cuts is not None)
         self.reached.extend(seen.reached)

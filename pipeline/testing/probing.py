@@ -23,7 +23,8 @@ from pipeline.runtime.services import credentials_key
 from pipeline.runtime.tools import as_tool
 from pipeline.stores.memory import MemoryCredentials, MemoryStore
 from pipeline.testing.scripted import failed, play
-from pipeline.values.effects import Effect, Set
+from pipeline.values.display import Drawn, Table
+from pipeline.values.effects import PRIVATE, Effect, Set
 from pipeline.values.frozen import EMPTY
 from pipeline.values.ids import new_id
 from pipeline.values.messages import TextChunk, ToolCall, ToolResult
@@ -88,7 +89,7 @@ def _at_once(coroutine: Any) -> None:
 
 
 @frozen(unsafe_hash=False)
-class Probe(Generic[P, R]):
+class Probe(Drawn, Generic[P, R]):
     """What a layer did: its `result`, each payload that `reached` `next`, its `effects`, the
     text of the `chunks` that came out, the `state` that it left, and the `usage` of its models."""
 
@@ -103,6 +104,16 @@ class Probe(Generic[P, R]):
 
     def __await__(self) -> Generator[Any, None, "Probe[P, R]"]:
         return asyncio.sleep(0, self).__await__()
+
+    def tables(self) -> list[Table]:
+        """What is drawn of it."""
+        rows: list[tuple[str, object]] = [("result", self.result)]
+        rows += [("reached", payload) for payload in self.reached]
+        rows += [] if self.reached else [("reached", "nothing")]
+        rows += [("chunks", "|".join(self.chunks))] if self.chunks else []
+        rows += [("effect", made) for made in self.effects if not made.key.startswith(PRIVATE)]
+        rows += [("tokens", self.usage.total_tokens)] if self.usage.total_tokens else []
+        return [Table("Probe", (), rows)]
 
 
 def probe(

@@ -9,8 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from pipeline.tracing.diffs import PLACEHOLDER, pieces, shared_start, tokens
-from pipeline.tracing.rows import Row
+from pipeline.tracing.rows import PLACEHOLDER, Row, pieces, shared_start, tokens
 
 HIDDEN = "‹hidden›"
 _SEPARATORS = "-_.,:;/\\()[]{}<>\"'"
@@ -50,6 +49,7 @@ class Removals:
     def __init__(self) -> None:
         self._removed: set[str] = set()
         self._placeholders: set[str] = set()
+        self._harmless: set[str] = set()
 
     def texts(self) -> set[str]:
         """All that must be hidden. A placeholder that a layer put in is no secret, nor is the
@@ -90,10 +90,15 @@ class Removals:
             it for it in words if _IDENTIFIER.search(it) and not _DATE.fullmatch(it)
         )
 
+    def harmless(self, rows: list[Row]) -> None:
+        """These rows are a summary of old turns, which is no secret for being in private state."""
+        self._harmless.update(row.text for row in rows)
+
     def private(self, value: object) -> None:
         """A value was in `private:` state."""
         if isinstance(value, str) and len(value) >= _SHORT:
-            self._removed.add(value)
+            if not any(value in text for text in self._harmless):
+                self._removed.add(value)
         elif isinstance(value, dict | list):
             for item in value.values() if isinstance(value, dict) else value:
                 self.private(item)

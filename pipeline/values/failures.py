@@ -1,12 +1,15 @@
 """What can go wrong, as values. They travel inside `Failure`, and are exceptions only so that
 `unwrap()` can chain them and a tool can raise them."""
 
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from attrs import asdict, field, frozen
 
 from pipeline.values.usage import NO_USAGE, Usage
 from pipeline.values.verdicts import Point
+
+if TYPE_CHECKING:  # A trace holds effects, which need these failures.
+    from pipeline.values.trace import Trace
 
 
 @frozen(auto_exc=False)
@@ -22,7 +25,7 @@ class HookError(Exception):
     layer: str = field(default="", kw_only=True, eq=False, repr=False)
     point: Point | None = field(default=None, kw_only=True, eq=False, repr=False)
     usage: Usage = field(default=NO_USAGE, kw_only=True, eq=False, repr=False)
-    trace: Any = field(default=None, kw_only=True, eq=False, repr=False)
+    trace: "Trace | None" = field(default=None, kw_only=True, eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         self.__cause__ = self.cause

@@ -9,6 +9,7 @@ from pipeline.values.display import Drawn
 from pipeline.values.frozen import EMPTY, freeze, freeze_mapping
 from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Pending
+from pipeline.values.trace import Trace
 from pipeline.values.usage import NO_USAGE, Usage
 from pipeline.values.verdicts import Point, Verdict
 
@@ -163,7 +164,7 @@ class Reply(Drawn):
     handoff: str | None = field(default=None, kw_only=True, repr=False)
     usage: Usage = field(default=NO_USAGE, kw_only=True)
     refusals: tuple[Verdict, ...] = field(default=(), kw_only=True, eq=False, repr=False)
-    trace: Any = field(default=None, kw_only=True, eq=False, repr=False)
+    trace: Trace | None = field(default=None, kw_only=True, eq=False, repr=False)
     earlier: tuple[TextChunk, ...] = field(default=(), init=False, eq=False, repr=False)
     # `evolve` passes this on, which tells whether it was `text` or `message` that it changed.
     _unedited: str = field(default="", kw_only=True, eq=False, repr=False, alias="_unedited")

@@ -32,6 +32,7 @@ VARIANTS = {
     "instruct": [{"fn": lambda state: None}],
     "judge": [{"model": MODEL, "policy": "x", "on": on} for on in ("input", "output")],
     "redact": [{}, {"on": "input"}, {"patterns": {"x": "x"}}],
+    "shadow": [{"layer": m.log()}],
     "timeout": [{"seconds": 1}],
     "trim": [{"max_messages": 1}],
 }
@@ -64,7 +65,7 @@ def test_every_middleware_has_one_row():
 def test_a_row_is_true(row):
     [name], _, points, options, streams = quoted(row[0]), *row[1:]
     layers = layers_of(name)
-    assert {layer.name for layer in layers} == {name}
+    assert {layer.name.partition("(")[0] for layer in layers} == {name}
 
     fits = {point for layer in layers for point in layer.points}
     assert fits == set(POINTS if points == "all" else points.split(", "))
@@ -96,7 +97,7 @@ async def test_the_recommended_order_has_every_layer_gives_no_warning_and_works(
     exec(PAGE.partition("```python\n")[2].partition("```")[0], example)
     hooks = example["hooks"]
     used = {layer.name for point in POINTS for layer in getattr(hooks, point)}
-    assert FACTORIES - used == {"cassette", "compact", "provenance"}
+    assert FACTORIES - used == {"cassette", "compact", "provenance", "shadow"}
 
     async def search(query: str, limit: int):
         return query

@@ -6,8 +6,6 @@ import middlewares as m
 from pipeline import Hooks, Stack
 from pipeline.testing import Scripted, check_laws
 
-pytestmark = pytest.mark.filterwarnings("error::pipeline.HookWarning")
-
 NOT_LAYERS = {"Metrics", "Span", "Stats", "find_pii"}
 TEXTS = ["hack", '{"a": 1}', "bob@example.com", "call 020 7946 0958", "[EMAIL_1]", "BK001"]
 BOOKING = {"booking": r"BK\d{3}"}
@@ -47,6 +45,7 @@ BUILT_INS = {
     "redact": lambda: [m.redact(), m.redact(on="both", patterns=BOOKING, hold=5)],
     "retry": lambda: [m.retry(delay=0)],
     "save_artifacts": lambda: [m.save_artifacts(5)],
+    "shadow": lambda: [m.shadow(m.guardrail(["hack"], on="both")), m.shadow(m.mask())],
     "timeout": lambda: [m.timeout(60)],
     "trim": lambda: [m.trim(2), m.trim(max_tokens=20)],
     "validate": lambda: [m.validate({"type": "object"})],

@@ -25,6 +25,11 @@ Hooks(model=[for_tools])  # wrong
 Hooks(model=[streaming(for_tools)])  # wrong
 Hooks(tool=[after(loud)])  # wrong
 Stack[ModelRequest, ModelResponse](for_tools)  # wrong
+
+def refused(reply: Reply, failure: HookError) -> list[str]:
+    print(reply.trace and reply.trace.fnd())  # wrong
+    print(failure.trace and failure.trace.fnd())  # wrong
+    return [node.name for node in reply.trace.find(outcome="refused")] if reply.trace else []
 """
 
 

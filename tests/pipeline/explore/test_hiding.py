@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from returns.result import Failure, Success
 
-from middlewares import mask, redact
+from middlewares import approval, compact, mask, redact, trim
 from pipeline import (
     Agent,
     Blocked,
@@ -220,3 +220,32 @@ async def test_the_real_mask_over_two_turns_hides_its_values_and_its_map_but_not
 def test_punctuation_that_a_layer_removed_is_not_hidden_elsewhere():
     plain = after(lambda ctx, response: response.map_text(lambda text: text.replace("**", "")))
     assert "2**3" in everything(traced("What is 2**3?", "It is ** 8 **", model=[plain]))
+
+
+def test_the_reason_for_a_pause_is_shown():
+    async def pay() -> str:
+        return "paid"
+
+    layer = approval(["pay"], reason="Finance must sign off")
+    trace = traced("Pay it", ToolCall("pay"), tools=[pay], tool=[layer])
+    assert "Finance must sign off" in str(trace) and "‹hidden›" not in everything(trace)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        trim(2),
+        when(lambda ctx, request: True, trim(2)),
+        compact(Scripted("Sam has BK001", repeat=True), 200),
+    ],
+)
+def test_trimming_hides_nothing_and_shows_nothing_that_it_left_out(layer):
+    async def cancel(booking: str) -> str:
+        return f"Cancelled {booking} for Sam"
+
+    old = [Message.user(f"I am Sam, at {EMAIL}, with BK001. " * 20), Message.model("Noted BK001.")]
+    call = ToolCall("cancel", {"booking": "BK001"})
+    trace = traced("Cancel it", call, "Done.", tools=[cancel], history=old * 2, model=[layer])
+    assert 'cancel(booking="BK001")' in trace.to_json().replace("\\", "")
+    assert "earlier messages" in str(trace)
+    assert not re.search("zelda|‹hidden›", everything(trace))

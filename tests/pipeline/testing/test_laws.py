@@ -9,7 +9,6 @@ from returns.result import Failure, Success
 from pipeline import (
     Denied,
     Hooks,
-    HookWarning,
     Stack,
     ToolCall,
     ToolResult,
@@ -23,6 +22,7 @@ from pipeline import (
 )
 from pipeline.testing import BrokenLaw, check_laws, checking
 from pipeline.testing.laws import LAWS
+from pipeline.values.verdicts import POINTS
 from tests.helpers import naive_redactor, passing
 from tests.pipeline.testing import unlawful
 from tests.pipeline.testing.unlawful import UNLAWFUL
@@ -73,10 +73,9 @@ def test_a_broken_layer_fails_its_law_and_names_it(law, layer):
         Hooks(model=[naive_redactor()], tool=[admins_refund]),
     ],
 )
-def test_a_lawful_layer_passes_in_silence(layer, caplog, recwarn):
+def test_a_lawful_layer_passes_in_silence(layer, caplog):
     check_laws(layer, examples=10)
     assert not caplog.records
-    assert not [it for it in recwarn if it.category is HookWarning]
 
 
 def test_the_smallest_failure_is_explained_with_its_cause():
@@ -154,8 +153,32 @@ def test_the_same_seed_gives_the_same_cases():
 
 
 def test_a_layer_that_refuses_everything_is_not_passed_in_silence():
-    with pytest.warns(HookWarning, match="never called `next` on `tool`"):
-        check_laws(guard(lambda ctx, call: Denied("No.")), points="tool", examples=3)
+    layer = guard(lambda ctx, call: Denied("No."))
+    assert "never called `next` on `tool`" in str(broken(layer, points="tool", examples=3))
+    check_laws(layer, points="tool", examples=3, skip=["exercised"])
+
+
+@pytest.mark.parametrize("declared", ["refund", "ref*"])
+@pytest.mark.parametrize("points", [["tool"], POINTS])
+def test_each_declared_tool_is_tried(declared, points):
+    @describe("forgetful", tools=["pay", declared], points=points)
+    async def layer(ctx, call, next):
+        return None if call.name.startswith("ref") else await next(ctx, call)
+
+    error = broken(layer, examples=1)
+    assert (error.law, error.point) == ("type", "tool")
+    assert "is a `return` missing?" in str(error)
+
+
+def test_a_layer_that_never_acted_fails_until_it_is_given_cause():
+    @describe("cap", tools=["refund"], points=["tool"])
+    async def cap(ctx, call, next):
+        too_much = call.args.get("amount", 0) > 100
+        return Failure(Denied("Too much.")) if too_much else await next(ctx, call)
+
+    assert "cap never acted" in str(broken(cap, examples=3))
+    check_laws(cap, ToolCall("refund", {"amount": 500}), ToolCall("refund"), examples=5)
+    assert broken(when(lambda ctx, payload: False, passing), examples=2).law == "exercised"
 
 
 def test_a_hang_is_a_failure(monkeypatch):
