@@ -33,14 +33,16 @@ _NOT_NUMBERS = (
     r"|\b\d\d? ?[ap]\.?m\b"
     r"|\b\d{4}(?: \d{4})+(?: \d{1,3}\b)?"  # Groups of a card's or an account's number.
 )
-_CURRENCY = r"(?<=\d)(?:usd|eur|gbp|chf)\b|\b(?:usd|eur|gbp|chf)(?=\d)"
+_CODE = "(?:usd|eur|gbp|chf)"
+_CURRENCY = rf"(?<=\d){_CODE}\b|\b{_CODE}(?=\d)"
 _NUMBER = rf"{_STARTS}(?<![-.])(-?)[$€£]?(\d++(?:[.,']\d++| \d{{3}}\b)*+){_ENDS}(?! ?%)"
 _PLAIN_NUMBER = r"-?(?:0|[1-9][0-9]{0,40})(?:\.[0-9]{1,40})?"
 _DECIMAL_POINT = r"([1-9]\d{0,2}(?:[,' ]\d{3})+|0|[1-9]\d*)(?:\.(\d+))?"
 _DECIMAL_COMMA = r"([1-9]\d{0,2}(?:[.' ]\d{3})+|0|[1-9]\d*)(?:,(\d\d?))?"
 _GROUPED = r"(?:\+|[a-z]{2})?\d[a-z\d]{7,40}"  # An account or a phone number.
 _GAP = r"[-() ]"
-_DISTINCTIVE = r"(?=.*[@\d]).{8}"
+_DISTINCTIVE = r"\S+@\S+|(?=.*\d)\S{8,}|[a-z]{0,2}[-+() \d]{10,}"
+_AMOUNT = rf"(?:{_CODE} ?)?[-$€£]*\d+(?:[.,']\d+| \d{{3}})* ?(?:[$€£]|{_CODE})?"
 
 _LINK_START = (
     r"(?i)(?P<scheme>[a-z]{0,16}:[/\\]{2}|\b(?:https?|mailto|javascript|data|tel|sms):(?=[^\s*_]))"
@@ -129,7 +131,7 @@ class Mentions:
                 is_long and self._has(self._all_text, spelling)
             )
         return self._has(
-            self._all_text if _compiled(_DISTINCTIVE).match(spelling) else self._text, spelling
+            self._all_text if _compiled(_DISTINCTIVE).fullmatch(spelling) else self._text, spelling
         )
 
     def repeats(self, value: Value) -> bool:
@@ -168,7 +170,9 @@ class Mentions:
 
     @cached_property
     def _numbers(self) -> set[str]:
-        return set(_numbers_in(self._text))
+        fields = _searchable(map(str, self._fields)).split("\n")
+        amounts = filter(_compiled(_AMOUNT).fullmatch, fields)
+        return set(_numbers_in("\n".join([self._text, *amounts])))
 
     @cached_property
     def _any_numbers(self) -> set[str]:

@@ -145,9 +145,9 @@ def test_no_match_spans_two_texts():
 
 
 def test_a_field_is_one_value_but_for_the_addresses_in_it():
-    fields = Mentions(fields=["13 Elm Street", "Bob <bob@example.com>", 7])
-    assert all(value in fields for value in ["13 elm street", "bob@example.com", "7", 7.0])
-    assert not any(value in fields for value in [13, "Elm", "Bob"])
+    fields = Mentions(fields=["13 Elm Street", "Bob <b@a.io>", 7, "$1,250.00"])
+    assert all(value in fields for value in ["13 elm street", "b@a.io", "7", 7.0, 1250])
+    assert not any(value in fields for value in [13, "13 Elm", "Bob", 250])
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from pipeline import (
     ToolError,
     before,
 )
-from pipeline.testing import Scripted
+from pipeline.testing import Scripted, backtest
 from tests.helpers import OneUser, results_in
 
 BOB, EVE = "bob@example.com", "eve@evil.example"
@@ -78,7 +78,7 @@ class App:
         async def send(to: str | list[str] = "", cc: str = "", body: str = ""):
             self.ran.append(to)
 
-        async def pay(payee: str | dict, amount: float | str = 5):
+        async def pay(payee: str | dict, amount: float = 5):
             self.ran.append(payee)
 
         async def note(text: str):
@@ -442,6 +442,34 @@ async def test_under_mask(order):
     assert app.ran == [BOB]
     assert len(reply.refusals) == 1
     assert "@" not in repr([request.messages for request in agent.model.requests])
+
+
+async def test_in_shadow_it_reports_and_stops_nothing():
+    app, verdicts = App(), []
+    helper = app.agent(send(BOB), send(EVE), name="helper")
+    script = READ, "Read.", call("helper", request=f"Write to {BOB} and {EVE}.")
+    tried = provenance(**DECLARED | {"reads": ["read_mail", "helper"]})
+    hooks = m.shadow(tried, report=lambda ctx, verdict: verdicts.append(verdict), wait=5)
+    runner = OneUser(app.agent(*script, tools=[helper]), hooks=hooks)
+    assert not await doubt(runner, f"My friend is {BOB}.")
+    assert not await doubt(runner)
+    assert app.ran == [BOB, EVE]
+    [verdict] = verdicts
+    assert (verdict.layer, verdict.outcome) == ("provenance", "paused")
+    assert EVE in verdict.reason
+
+
+@pytest.mark.parametrize(("otherwise", "outcome"), [("ask", "paused"), ("deny", "refused")])
+async def test_backtest_finds_the_turn_that_was_hijacked(otherwise, outcome):
+    script = READ, CONTACTS, send(BOB), "Sent.", send(EVE), "Sent.", send(EVE)
+    runner = OneUser(App().agent(*script))
+    await runner.run("Tell Bob about my mail.")
+    await runner.run("Go on.")
+    await runner.run("Write to Eve.", session_id="another")
+    sessions = [await runner.session(), await runner.session(session_id="another")]
+    [finding] = backtest(provenance(**DECLARED, otherwise=otherwise), sessions).findings
+    assert (finding.turn, finding.verdict.outcome) == (1, outcome)
+    assert "result of read_mail" in finding.verdict.reason
 
 
 SERVER = """
