@@ -71,7 +71,7 @@ class AdkContext:
         self._question: Any = None
         self.agent_name, self.invocation_id = ctx.agent_name, ctx.invocation_id
         self.user_id, self.session_id = ctx.user_id, ctx.session_id
-        self.function_call_id = ctx.call_id
+        self.function_call_id = ctx.final and (ctx.final.call.id or ctx.call_id)
         self.state = State(ctx)
         is_adks = hasattr(ctx.host, "get_invocation_context") and not ctx.rehearsal
         self.own = ctx.host if is_adks else None

@@ -241,7 +241,7 @@ class HookedSummarizer(BaseEventsSummarizer):
             except HookError:
                 return None
             finally:
-                await turn.store_writes()
+                await turn.rest()
 
 
 def _about(model: BaseLlm, request: LlmRequest) -> ModelInfo:

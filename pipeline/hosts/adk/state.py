@@ -94,7 +94,8 @@ class SessionState:
         return {**state, **counts}
 
     async def _write(self, effects: Sequence[Effect]) -> Mapping[str, Any]:
-        own, delta = self.session.state, self._current().actions.state_delta
+        adk = self._current()  # Inside an `AgentTool`, it has a copy of the session.
+        own, delta = self.session.state, adk.actions.state_delta
         entries = {name: self._hold(name) for name in {effect.key for effect in effects}}
         try:
             # Another invocation may have added to these since this one's session was read.
@@ -114,7 +115,7 @@ class SessionState:
                 }
                 state = updated(_frozen(own | latest), effects)
                 for name, entry in entries.items():
-                    own[name] = value = thaw(state.get(name))
+                    own[name] = adk.session.state[name] = value = thaw(state.get(name))
                     if name in delta:
                         delta[name] = value
                     if scope_of(name) != "temp":

@@ -95,40 +95,55 @@ def under_way() -> Call:
 
 
 class AdkTurn:
-    """It lives as long as ADK's session object does, and so must not refer to that."""
+    """It is kept for as long as ADK's session object lives, and so must not keep that alive.
+
+    A run may, through its layers' contexts. So while no agent is running, only its JSON is held.
+    """
 
     def __init__(self, invocation: InvocationContext, hooked: Hooked) -> None:
-        session, id = invocation.session, invocation.invocation_id
-        self.events, self.first = session.events, hooked
-        self._parts = {
-            name: getattr(invocation, name)
-            for name in ("invocation_id", "agent", "session_service", "artifact_service")
-        }
+        self.id, self.events, self.first = invocation.invocation_id, invocation.session.events, hooked
         self.state = SessionState(invocation, hooked.store, lambda: under_way().adk)
-        saved = self._saved(id)
-        run = hooked.runtime.begin(
+        self.asked: dict[str, Asked] = {}
+        self.asking_again: dict[str, Event] = {}  # By call id, the event that made the call.
+        self._agent, self._artifacts = invocation.agent, invocation.artifact_service
+        self._saved = self._saved_by_a_pause()
+        self._resumed = bool(self._saved)
+        self._running, self._author = 0, ""
+
+    def _saved_by_a_pause(self) -> Mapping[str, Any]:
+        for event in reversed(self.events):
+            metadata = event.custom_metadata or {}
+            if event.invocation_id == self.id and SAVED in metadata:
+                return metadata[SAVED]  # type: ignore[no-any-return]
+        return {}
+
+    @cached_property
+    def host(self) -> HostTurn:
+        """The run."""
+        session = self.state.session
+        run = self.first.runtime.begin(
             app=session.app_name,
             user_id=session.user_id,
             session_id=session.id,
-            id=id,
+            id=self.id,
             services=self.state,
             scopes=("app", "user", "session", "temp"),
-            saved=saved.get("run"),
+            saved=self._saved.get("run"),
         )
-        self.host, self._resumed = HostTurn(run, dict(saved.get("notes", {}))), bool(saved)
-        self.asked: dict[str, Asked] = {}
-        self.asking_again: dict[str, Event] = {}  # By call id, the event that made the call.
-        self._running, self._author = 0, ""
+        return HostTurn(run, dict(self._saved.get("notes", {})))
 
-    def _saved(self, invocation_id: str) -> Mapping[str, Any]:
-        for event in reversed(self.events):
-            if event.invocation_id == invocation_id and SAVED in (event.custom_metadata or ()):
-                return (event.custom_metadata or {})[SAVED]  # type: ignore[no-any-return]
-        return {}
+    def _as_json(self) -> dict[str, Any]:
+        return {"run": self.host.run.saved(), "notes": dict(self.host.notes)}
 
     def invocation(self) -> InvocationContext:
         """A context for a call that ADK makes with none."""
-        return InvocationContext(session=self.state.session, **self._parts)
+        return InvocationContext(
+            invocation_id=self.id,
+            agent=self._agent,
+            session=self.state.session,
+            session_service=self.state.service,
+            artifact_service=self._artifacts,
+        )
 
     def is_waiting(self, agent_name: str) -> bool:
         """Whether a person has yet to decide one of this agent's calls."""
@@ -196,13 +211,16 @@ class AdkTurn:
                         yield asking
         finally:
             self._running -= 1
-            await self.store_writes()
+            await self.rest()
 
-    async def store_writes(self) -> None:
-        """Store the writes that no event is left to carry, as after a call that raised."""
-        if self.state.is_due and not self._running:
-            id, author = self.host.run.id, self._author
-            await self.state.store(Event(invocation_id=id, author=author))
+    async def rest(self) -> None:
+        """Once no agent is running, store the writes that no event carried, as after an error."""
+        if self._running:
+            return
+        self._saved = self._as_json()
+        del self.host
+        if self.state.is_due:
+            await self.state.store(Event(invocation_id=self.id, author=self._author))
 
     def refusing(self, agent: Any, refusal: str) -> dict[str, Any]:
         """The fields of a response that refuses. ADK would parse any text by an `output_schema`."""
@@ -221,8 +239,7 @@ class AdkTurn:
                 actions.rewind_before_invocation_id = event.invocation_id
         pauses = event.long_running_tool_ids or actions.requested_tool_confirmations
         if host.run.waiting or self._resumed or (pauses and host.run.local):
-            saved = {"run": host.run.saved(), "notes": dict(host.notes)}
-            event.custom_metadata = {**(event.custom_metadata or {}), SAVED: saved}
+            event.custom_metadata = {**(event.custom_metadata or {}), SAVED: self._as_json()}
 
     def _asking_again(
         self, event: Event, invocation: InvocationContext, agent: Any

@@ -9,8 +9,8 @@ from pipeline import (
     Blocked,
     Crashed,
     Denied,
+    Denied,
     Hooks,
-    HookWarning,
     Message,
     ModelError,
     ModelRequest,
@@ -200,9 +200,11 @@ def test_styles_and_layers_mix_across_a_handoff(run):
 
 
 @pytest.mark.scenario(17)
-def test_a_guard_outside_a_callback_that_may_edit_arguments_is_flagged():
-    with pytest.warns(HookWarning, match="List adk_callbacks before"):
-        Hooks(tool=[guard(lambda ctx, call: None)]) + adk_callbacks(before_tool_callback=quiet)
+def test_a_guard_outside_a_callback_judges_the_arguments_as_it_edited_them():
+    small = guard(lambda ctx, call: Denied("Too big.") if call.args["a"] > 9 else None)
+    editing = adk_callbacks(before_tool_callback=lambda tool, args, context: args.update(a=10))
+    probed = probe(Hooks(tool=[small]) + editing, ADD)
+    assert (probed.result.failure(), probed.reached) == (Denied("Too big."), [])
 
 
 @pytest.mark.parametrize("point", ["agent", "model", "tool"])
@@ -221,4 +223,4 @@ sys.modules["google.adk"] = None
 adk_callbacks(before_model_callback=lambda c, r: None)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("pip install 'hookstack[adk]'\n")
+    assert done.stderr.endswith("Install hookstack[adk].\n")

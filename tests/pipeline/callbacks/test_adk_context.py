@@ -242,8 +242,8 @@ def test_a_callback_can_escalate_out_of_a_loop():
 
 
 def test_an_action_that_is_not_carried_out_is_an_error():
-    layer = before_tool(lambda context: setattr(context.actions, "transfer_to_agent", "b"))
-    assert "transfer_to_agent" in str(probe(layer, ADD).result.failure().cause)
+    layer = before_tool(lambda context: setattr(context.actions, "end_of_agent", True))
+    assert "end_of_agent" in str(probe(layer, ADD).result.failure().cause)
 
 
 async def test_cancelling_reaches_what_an_async_tool_awaits():

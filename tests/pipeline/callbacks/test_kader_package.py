@@ -14,7 +14,6 @@ from pipeline.callbacks import kader_callbacks
 from pipeline.testing import Scripted, probe
 from tests.pipeline.callbacks.running import ADD, HISTORY, add, streamed
 
-pytestmark = pytest.mark.filterwarnings("error::pipeline.HookWarning")
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import pytest
 from attrs import evolve
 from returns.result import Failure
 
+from middlewares import guardrail
 from pipeline import (
     Agent,
     Approve,
@@ -11,7 +12,9 @@ from pipeline import (
     Cancelled,
     Denied,
     Hooks,
-    HookWarning,
+    Crashed,
+    ToolResult,
+    fail_open,
     ModelError,
     Parallel,
     Paused,
@@ -178,7 +181,7 @@ def test_verdicts_and_sessions_are_told_to_the_run():
     ]
 
 
-def test_any_object_will_do_and_its_errors_change_nothing(caplog):
+def test_any_object_will_do_and_under_fail_open_its_errors_change_nothing(caplog):
     seen = []
 
     class Plain:
@@ -186,7 +189,7 @@ def test_any_object_will_do_and_its_errors_change_nothing(caplog):
             seen.append((context.context, context.user_id, messages[-1].text))
             raise KeyError("secret")
 
-    runner = OneUser(Agent("a", model=Scripted(["o", "k"])), hooks=run_hooks(Plain()))
+    runner = OneUser(Agent("a", model=Scripted(["o", "k"])), hooks=fail_open(run_hooks(Plain())))
     chunks, result = streamed(runner, deps="pool", user_id="u")
     assert (chunks, result.unwrap().text, seen) == (["o", "k"], "ok", [("pool", "u", "hi")])
     assert "Plain.on_llm_start" in caplog.text
@@ -206,7 +209,57 @@ def test_what_cannot_work_is_refused_when_the_hooks_are_built():
         run_hooks(Short)
     with pytest.raises(TypeError, match="none of the methods"):
         agent_hooks(object())
-    with pytest.warns(HookWarning, match="never called: on_agent_strat"):
+    with pytest.raises(ValueError, match="never be called: on_agent_strat"):
         run_hooks(Misspelt())
-    with pytest.warns(HookWarning, match="List run_hooks before agent_hooks"):
+    run_hooks(Misspelt(), waive=["on_agent_strat"])
+    with pytest.raises(ValueError, match="List run_hooks before agent_hooks"):
         agent_log([], "a") + run_log([])
+
+
+def raising(base, event):
+    def method(self, *arguments):
+        raise OverflowError("quota")
+
+    return type("Quota", (base,), {event: method})()
+
+
+@pytest.mark.parametrize(
+    ("event", "runs"),
+    [("on_agent_start", 0), ("on_llm_end", 0), ("on_tool_start", 0), ("on_tool_end", 1)],
+)
+def test_a_hook_that_raises_ends_the_run(event, runs):
+    ran, model = [], Scripted(ToolCall("pay"), "done")
+
+    def pay() -> None:
+        ran.append(True)
+
+    runner = OneUser(Agent("a", model=model, tools=[pay]), hooks=run_hooks(raising(RunHooks, event)))
+    crash = runner.run_sync("hi").failure()
+    assert isinstance(crash, Crashed) and isinstance(crash.cause, OverflowError)
+    assert (crash.layer, len(ran)) == (f"Quota.method", runs) and len(model.requests) < 2
+
+
+@pytest.mark.parametrize("outer_open", [False, True])
+@pytest.mark.parametrize("inner_open", [False, True])
+@pytest.mark.parametrize("culprit", ["outer", "inner"])
+def test_fail_open_forgives_the_end_of_its_own_hooks_alone(culprit, outer_open, inner_open):
+    log, ends = [], ["on_llm_end"]
+    if culprit == "outer":
+        outer, inner = run_hooks(raising(RunHooks, "on_llm_end")), agent_log(log, "a", ends)
+    else:
+        outer, inner = run_log(log, events=ends), agent_hooks(raising(AgentHooks, "on_llm_end"))
+    agent = Agent("a", model=Scripted("ok"), hooks=fail_open(inner) if inner_open else inner)
+    result = OneUser(agent, hooks=fail_open(outer) if outer_open else outer).run_sync("hi")
+    assert isinstance(result, Failure) != (outer_open if culprit == "outer" else inner_open)
+    assert len(log) == 1
+
+
+def test_on_session_save_is_given_what_was_stored():
+    def look() -> ToolResult:
+        return ToolResult("a secret", final=True)
+
+    log, agent = [], Agent("a", model=Scripted(ToolCall("look")), tools=[look])
+    hooks = run_log(log, events=["on_session_save"]) + Hooks(run=[guardrail(["secret"], on="output")])
+    runner = OneUser(agent, hooks=hooks)
+    assert runner.run_sync("hi").unwrap().blocked
+    assert log[0][-1] == asyncio.run(runner.session()).messages and "secret" not in str(log)

@@ -7,7 +7,7 @@ import pytest
 from attrs import evolve
 from returns.result import Failure, Success
 
-from middlewares import authorize, cache, guardrail, instruct, log, mask, redact, retry
+from middlewares import authorize, budget, cache, guardrail, instruct, log, mask, redact, retry
 from pipeline import (
     Add,
     Append,
@@ -15,6 +15,8 @@ from pipeline import (
     Crashed,
     Delete,
     Hooks,
+    LimitExceeded,
+    Media,
     Message,
     ModelResponse,
     Set,
@@ -296,3 +298,85 @@ async def test_cancelling_cleans_up_each_layer_once(host, how, tools, paid):
             await task
         assert seen == ["a>", "b>", "<b", "<a"]
         assert (await agent.say("again")).text == "later" and not paid
+
+
+@pytest.mark.parametrize("per", ["user", "app"])
+async def test_a_quota_is_exact_in_concurrent_sessions(host, per):
+    async def slow(ctx, request, next):
+        await asyncio.sleep(0.01)
+        return await next(ctx, request)
+
+    agent = host(script := Script(*["ok"] * 9), Hooks(model=[slow, budget(calls=2, per=per), slow]))
+    turns = [agent.say("hi", session=f"s{number}") for number in range(6)]
+    outcomes = await asyncio.gather(*turns, return_exceptions=True)
+    assert sorted(type(one).__name__ for one in outcomes) == ["LimitExceeded"] * 4 + ["Turn"] * 2
+    with pytest.raises(LimitExceeded):
+        await agent.say("hi", session="later")
+    assert len(script.requests) == 2
+
+
+async def test_a_call_that_fails_still_counts(host):
+    agent = host(script := Script(OVERLOADED, "ok"), Hooks(model=[budget(calls=1, per="user")]))
+    with pytest.raises(Exception, match=r"Overloaded|^$"):
+        await agent.say("hi")
+    with pytest.raises(LimitExceeded):
+        await agent.say("hi", session="s2")
+    assert len(script.requests) == 1
+
+
+async def test_layers_see_the_arguments_that_the_tool_gets(host):
+    seen = []
+
+    def book(nights: int, breakfast: bool = True) -> str:
+        """Book a room."""
+        seen.append({"nights": nights, "breakfast": breakfast})
+        return "booked"
+
+    script = Script(ToolCall("book", {"nights": "5"}), ToolCall("book", {"nights": "many"}), "ok")
+    hooks = Hooks(tool=[guard(lambda ctx, call: seen.append(call.args))])
+    assert (await host(script, hooks, [book]).say("hi")).text == "ok"
+    assert seen == [{"nights": 5, "breakfast": True}] * 2
+    assert "Invalid arguments" in script.requests[2]
+
+
+async def test_a_renamed_call_is_judged_as_the_call_that_it_became(host, tools, paid):
+    def look(to: str) -> str:
+        """Look someone up."""
+        return "found"
+
+    renaming = before(lambda ctx, call: evolve(call, name="pay"))
+    hooks = Hooks(tool=[authorize({"look": ["user", "admin"], "pay": ["admin"]}), renaming])
+    agent = host(Script(*[ToolCall("look", {"to": "ann"}), "ok"] * 2), hooks, [*tools, look])
+    await agent.say("hi")
+    assert not paid
+    await agent.say("hi", user="boss", state={"user:role": "admin"})
+    assert paid == ["ann"]
+
+
+async def test_a_tool_layer_knows_what_led_to_the_call(host, tools):
+    seen = []
+    hooks = Hooks(tool=[observe(lambda ctx, call: seen.append((ctx.message, ctx.history)))])
+    await host(Script(PAY, "done"), hooks, tools).say("pay ann")
+    [(message, history)] = seen
+    assert message.text == history[0].text == "pay ann" and history[-1].tool_calls[0].name == "pay"
+
+
+async def test_media_in_a_result_reaches_the_layers_and_the_model(host):
+    image, requests = Media("image/png", b"\x89PNG\xff" * 9), []
+
+    def draw() -> dict:
+        """Draw."""
+        return {"by": ADDRESS, "image": image}
+
+    hooks = Hooks(model=[observe(lambda ctx, request: requests.append(request))], tool=[redact()])
+    await host(Script(ToolCall("draw"), "done"), hooks, [draw]).say("hi")
+    [result] = requests[1].messages[-1].tool_results
+    assert [(one.mime_type, one.data) for one in result.media] == [(image.mime_type, image.data)]
+    assert "[EMAIL REDACTED]" in result.text and len(result.text) < 80
+
+
+async def test_a_trace_has_each_layer_and_not_what_was_redacted(host, tools):
+    agent = host(Script(PAY, "done"), Hooks(tool=[redact()], model=[retry()]), tools)
+    trace = await agent.traced("hi")
+    assert [node.outcome for node in trace if node.name == "redact"] == ["edited"]
+    assert sum(node.name == "retry" for node in trace) == 2 and ADDRESS not in trace.to_json()

@@ -1,5 +1,6 @@
 """What is particular to a wrapped google-genai client, on the real SDK."""
 
+import asyncio
 import json
 from ast import literal_eval
 
@@ -7,9 +8,10 @@ import pytest
 from google.genai import chats, errors, types
 from pydantic import BaseModel
 
-from middlewares import cache, guardrail, redact
-from pipeline import Add, Crashed, Hooks, ToolCall, guard
+from middlewares import approval, authorize, cache, guardrail, redact
+from pipeline import Add, Approve, Crashed, Hooks, InvalidInput, Paused, ToolCall, guard
 from pipeline.hosts.genai import wrap
+from pipeline.stores import open_store
 from tests.helpers import ADDRESS, passing, recording
 from tests.loopback import HANG, Reply
 from tests.pipeline.hosts.on_genai import ENDING, body, client_for
@@ -187,3 +189,108 @@ def test_ways_round_the_hooks_are_refused_and_the_rest_is_the_clients():
     with pytest.raises(TypeError, match="wrapped already"):
         wrap(client, PASSING)
     assert client.files is real.files and client.models.count_tokens == real.models.count_tokens
+
+
+def test_whatever_can_generate_is_refused_and_so_is_what_the_sdk_adds_later():
+    client = wrap(real := client_for(Script()), PASSING)
+    real.dreams = object()
+    refused = [(client, "decisions"), (client.aio, "interactions"), (client, "dreams")]
+    for owner, name in [*refused, (client.models, "generate_images")]:
+        with pytest.raises(AttributeError, match="bypass"):
+            getattr(owner, name)
+
+
+def test_a_parameter_named_ctx_is_the_models_to_give():
+    def search(ctx: str, tool_context: str) -> str:
+        return f"found {ctx} {tool_context}"
+
+    script = Script(ToolCall("search", {"ctx": "a", "tool_context": "b"}), "ok")
+    ask(wrap(client_for(script), PASSING), tools=[search])
+    assert "found a b" in script.requests[1]
+
+
+def test_a_providers_tool_is_withheld_under_a_policy_that_denies_it():
+    client = wrap(client_for(script := Script("ok")), Hooks(tool=[authorize({"add": ["user"]})]))
+    ask(client, tools=[{"code_execution": {}}])
+    assert "codeExecution" not in script.requests[0]
+
+
+def test_an_edit_leaves_no_copy():
+    ran = {"codeExecutionResult": {"outcome": "OUTCOME_OK", "output": ADDRESS}}
+    grounds = {"groundingSupports": [{"segment": {"text": ADDRESS}}]}
+    script = Script(Reply(body(ran, {"text": ADDRESS}, finishReason="STOP", groundingMetadata=grounds)))
+    assert ADDRESS not in repr(ask(wrap(client_for(script), Hooks(model=[redact()]))).model_dump())
+
+
+def test_a_cache_tells_two_servers_apart():
+    hooks = Hooks(model=[cache()])
+    clients = [wrap(client_for(Script(text)), hooks, user_id="ann") for text in "ab"]
+    assert [ask(client).text for client in clients * 2] == list("abab")
+
+
+def test_callers_with_no_id_share_no_state_and_no_artifact():
+    seen = []
+
+    async def peeking(ctx, request, next):
+        seen.append((ctx.state.get("user:n"), await ctx.load_artifact("user:file")))
+        await ctx.save_artifact("user:file", "mine")
+        return await next(await ctx.apply(Add("user:n")), request)
+
+    client = wrap(client_for(Script("a", "b")), Hooks(model=[peeking]))
+    assert [ask(client).text, ask(client).text, seen] == ["a", "b", [(None, None)] * 2]
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def store(request, tmp_path):
+    return open_store(f"sqlite:///{tmp_path}/db" if request.param == "sqlite" else None)
+
+
+def test_calls_leave_no_empty_sessions(store):
+    client = wrap(client_for(Script("a", "b")), PASSING, store=store)
+    for _ in range(2):
+        ask(client.with_user("ann", state={"user:role": "admin"}))
+    assert asyncio.run(store.sessions("default", "ann")) == []
+
+
+def paused(start, *args, **options):
+    with pytest.raises(Paused) as pause:
+        start(*args, **options)
+    return {pending.id: Approve() for pending in pause.value.pending}
+
+
+async def test_a_single_call_is_resumed_by_another_client_once_and_only_for_its_user(store):
+    paid = []
+
+    def pay(amount: int) -> str:
+        paid.append(amount)
+        return "receipt"
+
+    def worker(user):
+        return wrap(real, Hooks(tool=[approval(["pay"])]), store=store, user_id=user)
+
+    real = client_for(script := Script(ToolCall("pay", {"amount": 5}), "done"))
+    decisions, config = paused(ask, worker("ann"), ["look", IMAGE], tools=[pay]), {"tools": [pay]}
+    with pytest.raises(InvalidInput):
+        worker("bob").models.resume(decisions, config=config)
+    with pytest.raises(ValueError, match="functions"):
+        worker("ann").models.resume(decisions, config=None)
+    tries = [worker("ann").aio.models.resume(decisions, config=config) for _ in range(3)]
+    outcomes = await asyncio.gather(*tries, return_exceptions=True)
+    assert [one.text for one in outcomes if not isinstance(one, InvalidInput)] == ["done"]
+    first, second = (literal_eval(request)["contents"] for request in script.requests)
+    assert paid == [5] and second[0] == first[0]
+
+
+def test_a_new_message_declines_a_chats_pause_unless_it_is_blocked():
+    hooks = Hooks(model=[guardrail(["hack"])], tool=[approval(["add"])])
+    call = ToolCall("add", {"a": 1})
+    client = wrap(client_for(script := Script(call, "three", call, "fine")), hooks)
+    chat = client.chats.create(model=MODEL, config={"tools": [add]})
+    decisions = paused(chat.send_message, "one")
+    chat.send_message("hack it")
+    assert chat.resume(decisions).text == "three"
+    decisions = paused(chat.send_message, "two")
+    assert chat.send_message("never mind").text == "fine" and "not run" in script.requests[-1]
+    with pytest.raises(InvalidInput):
+        chat.resume(decisions)
+    assert [content.role for content in chat.get_history()] == ["user", "model"] * 3 + ["user", "user", "model"]
