@@ -41,7 +41,10 @@ def adapt(fn: Callable[..., Any], parameter: str = "tool_context", native: Any =
 
 def from_adk(native: Any) -> Tool:
     """One of ADK's `BaseTool`s. Its `require_confirmation` pauses the run."""
-    from google.adk.tools import AgentTool, BaseTool, FunctionTool, ToolContext
+    from google.adk.tools.agent_tool import AgentTool
+    from google.adk.tools.base_tool import BaseTool
+    from google.adk.tools.function_tool import FunctionTool
+    from google.adk.tools.tool_context import ToolContext
     from google.genai import types
 
     from pipeline.formats.gemini import from_request

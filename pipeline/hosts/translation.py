@@ -117,7 +117,8 @@ class HostTurn:
             await within.send(TextChunk(final))
             return Answer(Success(ModelResponse(final)))
         answer = await self.ask(request, real, within, about=about, at=at, signals=signals)
-        if isinstance(block := answer.value.swap().value_or(None), Blocked):
+        block = answer.value.swap().value_or(None)
+        if isinstance(block, Blocked) and not answer.untouched:  # Or else it is the host's own.
             self.notes["refusal"] = block.message
             # A host may resume a turn, whose tools then ran in an earlier run.
             turn = takewhile(lambda message: message.role != "user", reversed(request.messages))

@@ -25,7 +25,7 @@ from pipeline.callbacks.calling import (
 )
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Handler, Layer, Outcome
+from pipeline.core.layer import Handler, Outcome
 from pipeline.runtime.tools import TRANSFER
 from pipeline.values.failures import Crashed, ModelError, ToolError
 from pipeline.values.frozen import EMPTY, freeze, thaw
@@ -71,7 +71,7 @@ def adk_callbacks(
     callbacks need `hookstack[adk]`, and the after-model and after-agent ones buffer a stream.
     """
     callbacks = _Callbacks({slot: bind_all(slot, it) for slot, it in locals().items()})
-    stacks: dict[str, list[Layer[Any, Any]]] = {}
+    stacks: dict[str, Any] = {}
     for point, method, slots in _LAYERS:
         names = {slot: [it.name for it in callbacks.lists[slot]] for slot in slots}
         if options := {slot: listed for slot, listed in names.items() if listed}:

@@ -74,7 +74,7 @@ class AdkContext:
         self.function_call_id = ctx.final and (ctx.final.call.id or ctx.call_id)
         self.state = State(ctx)
         is_adks = hasattr(ctx.host, "get_invocation_context") and not ctx.rehearsal
-        self.own = ctx.host if is_adks else None
+        self.own: Any = ctx.host if is_adks else None
         self.actions = self.own.actions if is_adks else Actions()
 
     @cached_property

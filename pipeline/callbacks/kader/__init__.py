@@ -209,7 +209,7 @@ def kader_callbacks(callbacks: Iterable[object], *, waive: Collection[str] = ())
     for owner in callbacks:
         for name, method in methods_of(owner, BaseCallback, waive=waive).items():
             entries.append(_Entry(owner, CallbackEvent(name.removeprefix("on_")), method))
-    stacks = {}
+    stacks: dict[str, Any] = {}
     for point, events in _EVENTS.items():
         own = tuple(entry for entry in entries if entry.event in events)
         if own:

@@ -81,7 +81,7 @@ def agent_hooks(obj: object, *, waive: Collection[str] = ()) -> Hooks:
 def _hooks(name: str, obj: object, methods: Mapping[str, Callback]) -> Hooks:
     listener, options = _Listener(methods, is_theirs(obj)), {"hooks": type(obj).__name__}
     inside = {"run_hooks": "the run's hooks fire first"} if name == "agent_hooks" else {}
-    stacks = {}
+    stacks: dict[str, Any] = {}
     for point, events in _EVENTS.items():
         if events & methods.keys():
             named = describe(name, options, points=[point], roles=["observer"], inside=inside)

@@ -23,7 +23,9 @@ from google.adk.agents.invocation_context import InvocationContext
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.code_executors import BuiltInCodeExecutor
 from google.adk.events import Event
-from google.adk.tools import AgentTool, BaseTool, FunctionTool
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow import BaseNode
 
 from pipeline.hosts.adk.model import HookedLlm, HookedSummarizer, remember, with_hooked_models
@@ -50,12 +52,15 @@ def wrap(agent: A, hooks: Hooks, *, store: Store | str | None = None) -> A:
             f"Expected an ADK agent, not a {type(agent).__name__}. For an App or a Workflow, wrap "
             "the agents that go into it."
         )
-    return _wrapped(agent, hooks, None if store is None else open_store(store), _spec)
+    wrapped: A = _wrapped(agent, hooks, None if store is None else open_store(store), _spec)
+    return wrapped
 
 
-def _wrapped(value: A, hooks: Hooks, store: Store | None, spec: Callable[[Any], AgentSpec]) -> A:
+def _wrapped(
+    value: Any, hooks: Hooks, store: Store | None, spec: Callable[[Any], AgentSpec]
+) -> Any:
     found = _Copies()
-    made: A = _covered(value, found)
+    made = _covered(value, found)
     named: dict[str, Any] = {}
     for agent in found.asking:
         named[f"{agent.name}.{len(named)}" if agent.name in named else agent.name] = agent

@@ -9,7 +9,9 @@ from attrs import evolve
 from google.adk.agents.context import Context as AdkContext
 from google.adk.apps.base_events_summarizer import BaseEventsSummarizer
 from google.adk.events import Event
-from google.adk.models import BaseLlm, Gemini, LlmRequest, LlmResponse
+from google.adk.models import BaseLlm, Gemini
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.set_model_response_tool import SetModelResponseTool
 from google.genai import types
 from returns.result import Failure, Success
@@ -170,7 +172,11 @@ class HookedLlm(BaseLlm):
         tools = {tool.name: tool for tool in whole.tools}
         turn.asked[adk.agent_name] = Asked((*whole.messages, *said), tools)
         response = _response(answer)
-        if turn.host.refusal is not None and not answer.untouched:
+        if (
+            turn.host.refusal is not None
+            and isinstance(answer.value, Failure)
+            and not answer.untouched
+        ):
             refusing = turn.refusing(self.agent, turn.host.refusal)
             return response.model_copy(update={"content": None} | refusing)
         return response

@@ -8,7 +8,8 @@ from typing import Any
 
 from google.adk.agents.context import Context as AdkContext
 from google.adk.events import Event
-from google.adk.tools import AgentTool, BaseTool
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.set_model_response_tool import SetModelResponseTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types

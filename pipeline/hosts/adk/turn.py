@@ -101,7 +101,11 @@ class AdkTurn:
     """
 
     def __init__(self, invocation: InvocationContext, hooked: Hooked) -> None:
-        self.id, self.events, self.first = invocation.invocation_id, invocation.session.events, hooked
+        self.id, self.events, self.first = (
+            invocation.invocation_id,
+            invocation.session.events,
+            hooked,
+        )
         self.state = SessionState(invocation, hooked.store, lambda: under_way().adk)
         self.asked: dict[str, Asked] = {}
         self.asking_again: dict[str, Event] = {}  # By call id, the event that made the call.

@@ -9,7 +9,6 @@ from pipeline import (
     Blocked,
     Crashed,
     Denied,
-    Denied,
     Hooks,
     Message,
     ModelError,

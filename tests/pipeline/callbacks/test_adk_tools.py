@@ -69,7 +69,9 @@ async def test_a_confirmation_is_a_pause(asker, decision):
     def pay(amount: int, tool_context) -> dict:
         return (asker == "tool" and ask(None, None, tool_context)) or paid.append(amount)
 
-    tool = FunctionTool(pay, require_confirmation=lambda amount: asker == "option" and amount > 1)
+    tool = FunctionTool(
+        pay, require_confirmation=lambda amount, **_: asker == "option" and amount > 1
+    )
     hooks = adk_callbacks(before_tool_callback=ask if asker == "callback" else None)
     runner = calling(tool, "pay", hooks, amount=5)
     [pending] = (await runner.run("hi")).unwrap().pending
@@ -148,6 +150,8 @@ async def test_inside_adk_a_callback_has_adks_own_context_and_tool():
     agent = agent_for(Script(ToolCall("look")), tools=[look], sub_agents=[other])
     running = Running(wrap(agent, hooks))
     assert (await running.say("walrus")).text == "from b"
-    assert isinstance(seen[0], AdkContext) and states == [(await running.session()).state["n"]] == [1]
+    assert isinstance(seen[0], AdkContext) and states == [(await running.session()).state["n"]] == [
+        1
+    ]
     memory = running.runner.memory_service
     assert (await memory.search_memory(app_name="app", user_id="u1", query="walrus")).memories

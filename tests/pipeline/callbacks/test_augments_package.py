@@ -1,9 +1,11 @@
 """Hooks that are built on the real augments-adk package, which needs Python 3.12."""
 
 import io
+import os
 
 import pytest
 
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # Or importing it would fetch a price list.
 pytest.importorskip("augments.adk")
 
 from augments.adk.exceptions import QuotaExceeded

@@ -15,7 +15,6 @@ from pipeline.testing import Scripted, probe
 from tests.pipeline.callbacks.running import ADD, HISTORY, add, streamed
 
 
-
 @pytest.fixture(scope="module")
 def kader(tmp_path_factory):
     """Importing it writes to the home folder, the environment and `sys.path`."""

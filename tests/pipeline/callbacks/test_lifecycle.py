@@ -10,16 +10,16 @@ from pipeline import (
     Approve,
     Blocked,
     Cancelled,
+    Crashed,
     Denied,
     Hooks,
-    Crashed,
-    ToolResult,
-    fail_open,
     ModelError,
     Parallel,
     Paused,
     ToolCall,
+    ToolResult,
     before,
+    fail_open,
     guard,
 )
 from pipeline.callbacks import AgentHooks, RunHooks, agent_hooks, run_hooks
@@ -233,10 +233,12 @@ def test_a_hook_that_raises_ends_the_run(event, runs):
     def pay() -> None:
         ran.append(True)
 
-    runner = OneUser(Agent("a", model=model, tools=[pay]), hooks=run_hooks(raising(RunHooks, event)))
+    runner = OneUser(
+        Agent("a", model=model, tools=[pay]), hooks=run_hooks(raising(RunHooks, event))
+    )
     crash = runner.run_sync("hi").failure()
     assert isinstance(crash, Crashed) and isinstance(crash.cause, OverflowError)
-    assert (crash.layer, len(ran)) == (f"Quota.method", runs) and len(model.requests) < 2
+    assert (crash.layer, len(ran)) == ("Quota.method", runs) and len(model.requests) < 2
 
 
 @pytest.mark.parametrize("outer_open", [False, True])
@@ -259,7 +261,9 @@ def test_on_session_save_is_given_what_was_stored():
         return ToolResult("a secret", final=True)
 
     log, agent = [], Agent("a", model=Scripted(ToolCall("look")), tools=[look])
-    hooks = run_log(log, events=["on_session_save"]) + Hooks(run=[guardrail(["secret"], on="output")])
+    hooks = run_log(log, events=["on_session_save"]) + Hooks(
+        run=[guardrail(["secret"], on="output")]
+    )
     runner = OneUser(agent, hooks=hooks)
     assert runner.run_sync("hi").unwrap().blocked
     assert log[0][-1] == asyncio.run(runner.session()).messages and "secret" not in str(log)

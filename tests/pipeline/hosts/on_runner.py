@@ -4,21 +4,26 @@ from pipeline import Agent, Done, Message, ModelError, ModelResponse, Runner, Te
 from tests.pipeline.hosts.script import Host, Overloaded, Turn, Waiting
 
 
+def model_for(script):
+    async def model(ctx, request):
+        parts = []
+        try:
+            async for piece in script.aplay(request):
+                parts.append(piece)
+                if isinstance(piece, str):
+                    await ctx.send(TextChunk(piece))
+        except Overloaded as error:
+            return Failure(ModelError("Overloaded.", retryable=True, cause=error))
+        return Success(ModelResponse(Message.model(*parts), Usage(10, 5)))
+
+    return model
+
+
 class OnRunner(Host):
     column = "Runner"
 
     def __init__(self, script, hooks, tools=()):
-        async def model(ctx, request):
-            parts = []
-            try:
-                async for piece in script.aplay(request):
-                    parts.append(piece)
-                    if isinstance(piece, str):
-                        await ctx.send(TextChunk(piece))
-            except Overloaded as error:
-                return Failure(ModelError("Overloaded.", retryable=True, cause=error))
-            return Success(ModelResponse(Message.model(*parts), Usage(10, 5)))
-
+        model = model_for(script)
         self.runner = Runner(
             Agent("a", model=model, instructions="Help.", tools=tools), hooks=hooks
         )

@@ -74,6 +74,8 @@ class Host:
     # a test that `needs` a row is skipped on a host whose cell starts with "no".
     cells: ClassVar[dict[str, str]] = {}
     cancellable = True
+    # Tests that its way of calling cannot express, by name, each with the reason.
+    cannot: ClassVar[dict[str, str]] = {}
 
     def __init__(self, script, hooks, tools=()):
         """An agent with the instructions "Help.", set up as the docs advise, with its stores."""

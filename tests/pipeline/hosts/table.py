@@ -18,6 +18,7 @@ TABLE = re.compile(r"^\| \| Runner \|.*?\n(?=\n|\Z)", re.MULTILINE | re.DOTALL)
 # Each driver, and the framework that it needs.
 DRIVERS = {
     "runner": ("on_runner.OnRunner", "pipeline"),
+    "probe": ("on_probe.OnProbe", "pipeline"),
     "adk": ("on_adk.OnAdk", "google.adk"),
     "adk-resumable": ("on_adk.OnAdkResumable", "google.adk"),
     "genai": ("on_genai.OnGenai", "google.genai"),

@@ -29,7 +29,7 @@ from pydantic import BaseModel
 from pipeline import Approve, Hooks, Reject, ToolCall
 from pipeline.hosts.adk import wrap
 from tests.helpers import passing
-from tests.pipeline.hosts.on_adk import Running, ScriptedLlm, agent_for
+from tests.pipeline.hosts.on_adk import Running, agent_for
 from tests.pipeline.hosts.script import OVERLOADED, Script
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -49,7 +49,9 @@ class Order(BaseModel):
     count: int = 1
 
 
-def order(order: Order, size: Size = Size.SMALL, tags: tuple[str, ...] = (), note: str | None = None):
+def order(
+    order: Order, size: Size = Size.SMALL, tags: tuple[str, ...] = (), note: str | None = None
+):
     """Order."""
     return repr((order, size, tags, note))
 
@@ -116,7 +118,9 @@ PROGRAMS = {
     "extra argument": one(ToolCall("go", {"more": 1}), tools=[giving(1)]),
     "unknown tool": one(ToolCall("other"), tools=[giving(1)]),
     "parallel calls": one([GO, "and", GO], tools=[giving(1)]),
-    "state": one(GO, tools=[giving(lambda context: context.state.update({"user:a": 1, "temp:b": 2}))]),
+    "state": one(
+        GO, tools=[giving(lambda context: context.state.update({"user:a": 1, "temp:b": 2}))]
+    ),
     "tool raises": one(GO, tools=[giving(fail)]),
     "tool recovers": one(GO, tools=[giving(fail)], on_tool_error_callback=lambda **_: {"a": 1}),
     "reflection": one(GO, tools=[giving(fail)], app={"plugins": [ReflectAndRetryToolPlugin()]}),
@@ -148,9 +152,12 @@ PROGRAMS = {
     "sequence": tree(pair(SequentialAgent)),
     "sequence, resumable": tree(pair(SequentialAgent), **RESUMABLE),
     "loop": tree(pair(LoopAgent, [exit_loop], max_iterations=2), "a", ToolCall("exit_loop")),
-    "agent tool": tree(lambda script: agent_for(script, tools=[AgentTool(agent_for(script, "b"))]), CHILD),
+    "agent tool": tree(
+        lambda script: agent_for(script, tools=[AgentTool(agent_for(script, "b"))]), CHILD
+    ),
     "single turn": tree(
-        lambda script: agent_for(script, sub_agents=[agent_for(script, "b", mode="single_turn")]), CHILD
+        lambda script: agent_for(script, sub_agents=[agent_for(script, "b", mode="single_turn")]),
+        CHILD,
     ),
     "transfer": tree(
         lambda script: agent_for(script, sub_agents=[LlmAgent(name="b")]),

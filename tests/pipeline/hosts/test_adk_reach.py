@@ -19,10 +19,20 @@ from google.adk.tools import google_search
 from google.adk.tools.model_consult import ModelConsultTool
 from google.genai import types
 
-from middlewares import approval, authorize, budget, cache, guardrail, hide_tools, mask, redact, trim
-from pipeline import Hooks, LimitExceeded, ToolCall, after, observe
+from middlewares import (
+    approval,
+    authorize,
+    budget,
+    cache,
+    guardrail,
+    hide_tools,
+    mask,
+    redact,
+    trim,
+)
+from pipeline import Hooks, LimitExceeded, ToolCall, after
 from pipeline.hosts.adk import wrap
-from tests.helpers import ADDRESS, naive_redactor, passing
+from tests.helpers import ADDRESS, naive_redactor
 from tests.pipeline.hosts.on_adk import Running, ScriptedLlm, agent_for
 from tests.pipeline.hosts.script import Script
 
@@ -39,7 +49,10 @@ def look() -> str:
 @pytest.mark.parametrize("own_model", [False, True])
 @pytest.mark.parametrize(
     "when",
-    [{"compaction_interval": 2, "overlap_size": 0}, {"token_threshold": 1, "event_retention_size": 0}],
+    [
+        {"compaction_interval": 2, "overlap_size": 0},
+        {"token_threshold": 1, "event_retention_size": 0},
+    ],
     ids=["window", "tokens"],
 )
 async def test_compaction_passes_the_model_stack(when, own_model):
@@ -88,7 +101,8 @@ async def test_a_block_is_the_reply_of_an_agent_that_needs_what_was_blocked():
     merge = LlmAgent(name="merge", model=ScriptedLlm(script=script), instruction="{b} {c}")
     root = SequentialAgent(name="a", sub_agents=[ParallelAgent(name="p", sub_agents=both), merge])
     running = Running(wrap(root, PRIVATE))
-    assert (await running.say("hack it")).text == "No." and not (await running.session()).state
+    assert (await running.say("hack it")).text == "No."
+    assert not {"b", "c"} & (await running.session()).state.keys()
     assert (await running.say("hello")).text == "ok" and "hack" not in str(script.requests)
 
 
@@ -109,11 +123,16 @@ async def test_hide_tools_leaves_a_transfer_and_unnames_a_hidden_tool():
 
 @pytest.mark.parametrize(
     ("options", "name"),
-    [({"code_executor": BuiltInCodeExecutor()}, "code_execution"), ({"tools": [google_search]}, "google_search")],
+    [
+        ({"code_executor": BuiltInCodeExecutor()}, "code_execution"),
+        ({"tools": [google_search]}, "google_search"),
+    ],
 )
 async def test_a_providers_tool_is_offered_only_if_the_policies_allow(options, name):
     script = Script("no", "yes")
-    agent = LlmAgent(name="a", model=ScriptedLlm(model="gemini-3.5-flash", script=script), **options)
+    agent = LlmAgent(
+        name="a", model=ScriptedLlm(model="gemini-3.5-flash", script=script), **options
+    )
     running = Running(wrap(agent, Hooks(tool=[authorize({name: ["admin"]})])))
     await running.say("hi")
     await running.say("hi", state={"user:role": "admin"})

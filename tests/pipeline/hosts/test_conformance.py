@@ -375,6 +375,7 @@ async def test_media_in_a_result_reaches_the_layers_and_the_model(host):
     assert "[EMAIL REDACTED]" in result.text and len(result.text) < 80
 
 
+@pytest.mark.needs("trace")
 async def test_a_trace_has_each_layer_and_not_what_was_redacted(host, tools):
     agent = host(Script(PAY, "done"), Hooks(tool=[redact()], model=[retry()]), tools)
     trace = await agent.traced("hi")

@@ -218,7 +218,9 @@ def test_a_providers_tool_is_withheld_under_a_policy_that_denies_it():
 def test_an_edit_leaves_no_copy():
     ran = {"codeExecutionResult": {"outcome": "OUTCOME_OK", "output": ADDRESS}}
     grounds = {"groundingSupports": [{"segment": {"text": ADDRESS}}]}
-    script = Script(Reply(body(ran, {"text": ADDRESS}, finishReason="STOP", groundingMetadata=grounds)))
+    script = Script(
+        Reply(body(ran, {"text": ADDRESS}, finishReason="STOP", groundingMetadata=grounds))
+    )
     assert ADDRESS not in repr(ask(wrap(client_for(script), Hooks(model=[redact()]))).model_dump())
 
 
@@ -293,4 +295,8 @@ def test_a_new_message_declines_a_chats_pause_unless_it_is_blocked():
     assert chat.send_message("never mind").text == "fine" and "not run" in script.requests[-1]
     with pytest.raises(InvalidInput):
         chat.resume(decisions)
-    assert [content.role for content in chat.get_history()] == ["user", "model"] * 3 + ["user", "user", "model"]
+    assert [content.role for content in chat.get_history()] == ["user", "model"] * 3 + [
+        "user",
+        "user",
+        "model",
+    ]

@@ -1,0 +1,140 @@
+"""What ten pass-through layers cost inside each host, against ten of its own no-op hooks.
+
+    python tests/benchmarks/hosts.py [host ...]
+
+A turn is a model call, a tool call and a model call, in a new session, with a model that answers at
+once. The two sides take turns in batches so short that noise hits both alike. The figure is the
+median of the pairs' ratios of CPU time. To add a host, add a function to `HOSTS`.
+"""
+
+import asyncio
+import json
+import logging
+import sys
+import warnings
+from pathlib import Path
+from statistics import median, quantiles
+from time import process_time
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from pipeline import Hooks, streaming
+
+LAYERS, PAIRS, BATCH, TARGET = 10, 150, 3, 1.25
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+def passing_hooks():
+    def layer():
+        async def passing(ctx, payload, next):
+            return await next(ctx, payload)
+
+        return streaming(passing)
+
+    return Hooks(model=[layer() for _ in range(LAYERS)], tool=[layer() for _ in range(LAYERS)])
+
+
+def adk():
+    """Its own hooks are plugins, with a callback before and after each model and tool call."""
+    from google.adk.agents import LlmAgent
+    from google.adk.apps import App
+    from google.adk.models import BaseLlm, LlmResponse
+    from google.adk.plugins import BasePlugin
+    from google.adk.runners import InMemoryRunner
+    from google.genai import types
+
+    from pipeline.hosts.adk import wrap
+
+    class Model(BaseLlm):
+        async def generate_content_async(self, llm_request, stream=False):
+            result = llm_request.contents[-1].parts[0].function_response
+            call = types.Part.from_function_call(name="add", args={"a": 1, "b": 2})
+            content = types.ModelContent(str(result.response["result"]) if result else call)
+            yield LlmResponse(content=content, usage_metadata={"prompt_token_count": 1})
+
+    class Nothing(BasePlugin):
+        async def before_model_callback(self, **_): ...
+        async def after_model_callback(self, **_): ...
+        async def before_tool_callback(self, **_): ...
+        async def after_tool_callback(self, **_): ...
+
+    def side(agent, plugins):
+        runner = InMemoryRunner(app=App(name="app", root_agent=agent, plugins=plugins))
+
+        async def turn():
+            session = await runner.session_service.create_session(app_name="app", user_id="u")
+            asking = {"user_id": "u", "session_id": session.id}
+            events = runner.run_async(**asking, new_message=types.UserContent("Add."))
+            return [event async for event in events][-1].content.parts[0].text
+
+        return turn
+
+    agent = LlmAgent(name="a", model=Model(model="m"), tools=[add])
+    own = [Nothing(f"p{number}") for number in range(LAYERS)]
+    return side(wrap(agent, passing_hooks()), []), side(agent, own)
+
+
+def genai():
+    """It has no hooks, so the other side is the plain client. HTTP is answered in the process."""
+    import httpx
+    from google.genai import Client
+
+    from pipeline.hosts.genai import wrap
+
+    def answer(request):
+        result = json.loads(request.content)["contents"][-1]["parts"][0].get("functionResponse")
+        part = {"functionCall": {"name": "add", "args": {"a": 1, "b": 2}}}
+        part = {"text": str(result["response"]["result"])} if result else part
+        candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
+        return httpx.Response(200, json={"candidates": [candidate]})
+
+    def side(client):
+        async def turn():
+            asking = {"model": "m", "contents": "Add.", "config": {"tools": [add]}}
+            return (await client.aio.models.generate_content(**asking)).text
+
+        return turn
+
+    http = httpx.AsyncClient(transport=httpx.MockTransport(answer))
+    options = {"base_url": "http://127.0.0.1:9", "httpx_async_client": http}
+    client = Client(api_key="dummy", vertexai=False, http_options=options)
+    return side(wrap(client, passing_hooks())), side(client)
+
+
+# Each gives two async functions that run a turn and give its reply: ours, then the host's own.
+HOSTS = {"adk": adk, "genai": genai}
+
+
+async def seconds(turn):
+    began = process_time()
+    for _ in range(BATCH):
+        assert await turn() == "3"
+    return (process_time() - began) / BATCH
+
+
+async def main(names):
+    print("| Host | Ours, ms | Its own, ms | Ratio | Quartiles |\n|---|---|---|---|---|")
+    ratios = []
+    for name in names:
+        sides = HOSTS[name]()
+        pairs = []
+        for number in range(10 + PAIRS):
+            order = sides if number % 2 else sides[::-1]
+            taken = {side: await seconds(side) for side in order}
+            pairs.append([taken[side] for side in sides])
+        del pairs[:10]  # They warm it up.
+        low, ratio, high = quantiles([ours / own for ours, own in pairs])
+        times = " | ".join(f"{median(side) * 1000:.2f}" for side in zip(*pairs, strict=True))
+        print(f"| {name} | {times} | {ratio:.2f} | {low:.2f} to {high:.2f} |")
+        ratios.append(ratio)
+    return max(ratios) > TARGET
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    sys.exit(asyncio.run(main(sys.argv[1:] or HOSTS)))
