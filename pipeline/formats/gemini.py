@@ -7,7 +7,7 @@ our values have no field for, such as a signature, is kept as JSON in `provider[
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -359,11 +359,14 @@ def _read_tools(config: Config) -> tuple[list[tuple[Tool, Any]], list[dict[str, 
             if rest := dump(entry, exclude={"function_declarations"}):
                 provider_tools.append(rest)
         elif callable(entry):
-            declaration = types.FunctionDeclaration.from_callable_with_api_option(
-                callable=entry, use_json_schema=True
-            )
-            declared.append((_tool(declaration), entry))
+            declared.append((_function(entry), entry))
     return declared, provider_tools
+
+
+@lru_cache(256)
+def _function(fn: Callable[..., Any]) -> Tool:
+    declare = types.FunctionDeclaration.from_callable_with_api_option
+    return _tool(declare(callable=fn, use_json_schema=True))
 
 
 def _tool(it: types.FunctionDeclaration) -> Tool:

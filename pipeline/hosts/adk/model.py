@@ -1,5 +1,6 @@
 """ADK's model calls, through the model stack: an agent's own, and those made on the side."""
 
+import re
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from copy import copy
@@ -56,7 +57,8 @@ T = TypeVar("T")
 TRANSFER = "transfer_to_agent"
 _QUOTING = "For context: below is a transcript"  # How ADK starts what another agent did.
 _QUOTED = {"adk": {"quoted": True}}
-_NOT_FOR_KEYS = ("key", "token", "secret", "header", "credential", "password")
+_PLAIN = (str, int, float, list, dict)
+_SECRET = re.compile("key|token(?!s)|secret|header|credential|password")
 _contexts = ByIdentity[AdkContext]()
 
 
@@ -100,7 +102,7 @@ class _AdkRequest(GeminiRequest):
 
     @property
     def ours(self) -> ModelRequest:
-        return evolve(super().ours, tools=self._tools)
+        return evolve(self.rest, messages=self.originals.messages, tools=self._tools)
 
     def theirs(self, edited: ModelRequest) -> dict[str, Any]:
         tools = [self._declared.get(id(tool), tool) for tool in edited.tools]
@@ -155,7 +157,7 @@ class HookedLlm(BaseLlm):
             return evolve(response, message=spelled_out(response.message, answers))
 
         async def ask(ctx: Context, edited: ModelRequest) -> tuple[Outcome[Any], LlmResponse]:
-            changes = gemini.theirs(as_tool(edited, whole, answers))
+            changes = {} if edited is whole else gemini.theirs(as_tool(edited, whole, answers))
             native = await self._generate(ctx, given, changes, bool(emit))
             return _read(native).map(spelled), native
 
@@ -205,7 +207,8 @@ class HookedLlm(BaseLlm):
         self, ctx: Context, given: LlmRequest, changes: dict[str, Any], stream: bool
     ) -> LlmResponse:
         whole: list[LlmResponse] = []
-        answering = self.real.generate_content_async(given.model_copy(update=changes), stream)
+        request = given.model_copy(update={"contents": list(given.contents)} | changes)
+        answering = self.real.generate_content_async(request, stream)
         async with aclosing(answering) as answers:
             async for answer in answers:
                 if answer.partial:
@@ -255,8 +258,7 @@ def _about(model: BaseLlm, request: LlmRequest) -> ModelInfo:
     options = {**vars(model), **getattr(model, "_additional_args", {})}
     own: dict[str, Any] = {}
     for name, value in options.items():
-        is_secret = any(word in name.removesuffix("tokens") for word in _NOT_FOR_KEYS)
-        if isinstance(value, str | int | float | list | dict) and not is_secret:
+        if isinstance(value, _PLAIN) and not _SECRET.search(name):
             with suppress(TypeError):
                 own[name] = freeze(value)
     own.pop("model", None)

@@ -21,6 +21,7 @@ class OnProbe(Host):
         "test_clean_text_arrives_before_the_model_ends": "Chunks are given when the call is over.",
         "test_a_renamed_call_is_judged_as_the_call_that_it_became": "A context has one tool.",
         "test_a_tool_layer_knows_what_led_to_the_call": "Nothing led to a call on its own.",
+        "test_only_what_is_vouched_for_is_sent": "Nothing led to a call on its own.",
     }
 
     def __init__(self, script, hooks, tools=()):
@@ -64,7 +65,7 @@ class OnProbe(Host):
                     return result.text
 
     async def call(self, ctx, call):
-        own = evolve(ctx, final=context(tool=self.tools[call.name]).final)
+        own = ctx.replace(final=context(tool=self.tools[call.name]).final)
         return (await probe(self.hooks.tool, call, run_tool, ctx=own)).result
 
     async def traced(self, text):

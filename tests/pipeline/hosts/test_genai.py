@@ -230,7 +230,7 @@ def test_a_cache_tells_two_servers_apart():
     assert [ask(client).text for client in clients * 2] == list("abab")
 
 
-def test_callers_with_no_id_share_no_state_and_no_artifact():
+def test_callers_with_no_id_share_no_state_and_no_artifact(store):
     seen = []
 
     async def peeking(ctx, request, next):
@@ -238,8 +238,9 @@ def test_callers_with_no_id_share_no_state_and_no_artifact():
         await ctx.save_artifact("user:file", "mine")
         return await next(await ctx.apply(Add("user:n")), request)
 
-    client = wrap(client_for(Script("a", "b")), Hooks(model=[peeking]))
+    client = wrap(client_for(Script("a", "b")), Hooks(model=[peeking]), store=store)
     assert [ask(client).text, ask(client).text, seen] == ["a", "b", [(None, None)] * 2]
+    assert asyncio.run(store.sessions("default", "default")) == []
 
 
 @pytest.fixture(params=["memory", "sqlite"])
