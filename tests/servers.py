@@ -81,6 +81,7 @@ class Server:
 
 class Postgres(Server):
     stop_signal = signal.SIGINT  # Does not wait for clients to leave.
+    syncing = False  # Tests are quicker without it.
 
     def __init__(self, programs):
         super().__init__()
@@ -99,7 +100,7 @@ class Postgres(Server):
 
     def command(self):
         address = ["-h", "127.0.0.1", "-p", str(self.port), "-k", self.folder]
-        return [self.programs / "postgres", "-D", "data", "-F", *address]
+        return [self.programs / "postgres", "-D", "data", f"--fsync={self.syncing}", *address]
 
     def url(self, database="postgres"):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
@@ -162,14 +163,18 @@ class Redis(Server):
             return False
 
 
-@pytest.fixture(scope="session")
-def postgres_server():
+def postgres_programs():
     found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default="")
     if not found:
         missing("PostgreSQL's programs (apt install postgresql)")
     if not importlib.util.find_spec("psycopg"):
         missing("the postgres extra")
-    with Postgres(Path(found).resolve().parent) as server:
+    return Path(found).resolve().parent
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres(postgres_programs()) as server:
         yield server
 
 
