@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from difflib import unified_diff
 from functools import reduce
 from hashlib import sha256
@@ -119,7 +119,7 @@ def _replaying(file: Path) -> _Layer:
         calls[call.request.key][call.request.guidance].append(call)
 
     def answers(wanted: _Asked) -> deque[_Call] | None:
-        alike = calls.get(wanted.key) or {}
+        alike: Mapping[str, deque[_Call]] = calls.get(wanted.key, {})
         fitting = (same for guidance, same in alike.items() if agrees(guidance, wanted.guidance))
         return alike.get(wanted.guidance) or next(fitting, None)
 

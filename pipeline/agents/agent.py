@@ -84,7 +84,8 @@ def _handoffs(targets: Iterable[BaseAgent | str]) -> tuple[BaseAgent | str, ...]
     return found
 
 
-@frozen(eq=False, repr=False, kw_only=True)
+# `kw_only` is on each field: on the class, attrs before 25.4 would apply it to `name` as well.
+@frozen(eq=False, repr=False)
 class Agent(BaseAgent):
     """A model with instructions, tools, and agents that it may hand over to.
 
@@ -92,20 +93,22 @@ class Agent(BaseAgent):
     so one is offered only if the tool policies would allow a call of it.
     """
 
-    model: Model | BlockingHandler[ModelRequest, ModelResponse]
-    instructions: str = field(default="", validator=instance_of(str))
-    tools: tuple[Tool | Toolset, ...] = field(default=(), converter=_tools)
-    handoffs: tuple[BaseAgent | str, ...] = field(default=(), converter=_handoffs)
-    output_type: Any = None
-    settings: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping)
-    provider_tools: list[Mapping[str, Any]] = field(default=freeze([]), converter=freeze)
+    model: Model | BlockingHandler[ModelRequest, ModelResponse] = field(kw_only=True)
+    instructions: str = field(default="", validator=instance_of(str), kw_only=True)
+    tools: tuple[Tool | Toolset, ...] = field(default=(), converter=_tools, kw_only=True)
+    handoffs: tuple[BaseAgent | str, ...] = field(default=(), converter=_handoffs, kw_only=True)
+    output_type: Any = field(default=None, kw_only=True)
+    settings: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping, kw_only=True)
+    provider_tools: list[Mapping[str, Any]] = field(
+        default=freeze([]), converter=freeze, kw_only=True
+    )
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         if isinstance(self.model, str):
             raise TypeError(
-                f"`model` takes a model, not a name. Use Gemini({self.model!r}), OpenAIChat(...) "
-                "or Local(...), from pipeline.models."
+                f"`model` takes a model, not a name. Use Gemini({self.model!r}), Anthropic(...) "
+                "or another from pipeline.models."
             )
         check_arity(self.model, ("ctx", "request"))
         transfers = [TRANSFER + (it if isinstance(it, str) else it.name) for it in self.handoffs]
@@ -149,14 +152,14 @@ class Parallel(Workflow):
     __slots__ = ()
 
 
-@frozen(eq=False, repr=False, kw_only=True)
+@frozen(eq=False, repr=False)
 class Loop(Workflow):
     """Runs its agents in order, up to `max_iterations` times.
 
     It stops after any agent if `until(ctx)` is true, or if a tool's result had `ends_loop`.
     """
 
-    max_iterations: int = field(default=10, validator=[instance_of(int), ge(1)])
+    max_iterations: int = field(default=10, validator=[instance_of(int), ge(1)], kw_only=True)
     until: Callable[[Any], Awaitable[object] | object] | None = None
 
     def __attrs_post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import weakref
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import aclosing
@@ -112,6 +113,9 @@ class PerLoop(Generic[T]):
     def __init__(self, connect: Callable[[], AsyncIterator[T]]) -> None:
         self._connect = connect
         self._open: dict[asyncio.AbstractEventLoop, tuple[T, object]] = {}
+        # Collected along with a dropped model, a socket would be closed behind its loop's back, and
+        # the next connection to get its number would hang. This way the loop closes the client.
+        weakref.finalize(self, self._open.clear).atexit = False
 
     async def get(self) -> T:
         """The running loop's client."""

@@ -214,3 +214,16 @@ def test_a_loop_that_was_closed_by_hand_leaves_no_trouble(api, caplog):
         assert asyncio.run(again()).unwrap().text == "a"
     gc.collect()
     assert not caplog.records
+
+
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
+async def test_a_model_that_is_dropped_closes_its_connection_in_good_order(api, request):
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
+    with Loopback(Reply(api.says("a"))) as server:
+        circle = [api.model(server)]
+        circle.append(circle)
+        await circle[0](context(), REQUEST)
+        del circle
+        gc.collect()
+        assert await asyncio.to_thread(server.hung_up.wait, 10)
