@@ -28,7 +28,10 @@ _ACTS = {
     ("cache", "answered"): "gave a cached answer in place of {}",
     ("retry", "retried"): "retried {}",
 }
-_MODELS = "scripted, local, local:NAME, gemini, gemini:NAME or openai:NAME"
+_MODELS = (
+    "scripted, local, local:NAME, gemini, gemini:NAME, anthropic:NAME, responses:NAME or "
+    "openai:NAME"
+)
 
 
 def _options() -> argparse.Namespace:
@@ -61,6 +64,10 @@ def _model(choice: str) -> Model | None:
             return _loaded(models.Local(name) if name else models.Local())
         case "gemini", _:
             return models.Gemini(name or "gemini-3.5-flash")
+        case "anthropic", _ if name:
+            return models.Anthropic(name)
+        case "responses", _ if name:
+            return models.OpenAIResponses(name)
         case "openai", _ if name:
             return models.OpenAIChat(name)
         case bare, "" if bare.startswith("gemini-"):

@@ -45,13 +45,13 @@ _ENFORCED = {
 
 def to_body(request: ModelRequest, server: str) -> Json:
     """A request's JSON, but for the model's name and streaming."""
-    body: Json = {"messages": to_messages(request, server)}
+    body: Json = {}
     if tools := [*map(declaration, request.tools), *request.provider_tools]:
         body["tools"] = tools
     if request.output_schema is not None:
         schema = output_format(request.output_schema)
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
-    return body | dict(request.settings)
+    return {**body, **request.settings, "messages": to_messages(request, server)}
 
 
 def output_format(schema: Schema) -> Json:

@@ -113,6 +113,8 @@ def relabelled(request: ModelRequest, ids: str, *, unique: bool = False) -> list
 
 
 def _edited(message: Message, edit: Callable[[Part], Part]) -> Message:
+    if len(message.parts) == 1 and isinstance(message.parts[0], str):  # Most of a long history.
+        return message
     parts = tuple(map(edit, message.parts))
     return message if parts == message.parts else evolve(message, parts=parts)
 

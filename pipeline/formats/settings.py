@@ -80,6 +80,12 @@ def own_settings(settings: Mapping[str, Any], known: Collection[str], cap: str) 
     return own
 
 
+def known_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that some provider has. A framework's request may hold its own beside them."""
+    known = _ANY | _CAPS
+    return {name: value for name, value in settings.items() if snake_case(name) in known}
+
+
 def own_tools(specs: Collection[Mapping[str, Any]], maker: str) -> list[Mapping[str, Any]]:
     """The `provider_tools` that are written as "gemini", "anthropic" or "openai" writes them."""
     own = []

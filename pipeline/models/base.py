@@ -14,6 +14,7 @@ from returns.result import Failure, Success
 
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
+from pipeline.formats.settings import known_settings
 from pipeline.values.failures import HookError, ModelError
 from pipeline.values.fences import is_json, unfenced
 from pipeline.values.messages import TextChunk, Thought
@@ -73,6 +74,8 @@ class BuiltIn(ABC):
         return other
 
     async def __call__(self, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+        if ctx.host is not None:  # It stands in for a framework's model.
+            request = evolve(request, settings=known_settings(request.settings))
         bill, patience = Bill(self.name), self.timeout or inf
         answer = self._answer(request, ctx.streaming, bill)
         try:

@@ -222,6 +222,9 @@ async def _borrow(client: genai.Client) -> AsyncIterator[genai.Client]:
 
 def _config(request: ModelRequest) -> Config:
     settings = {**request.settings, "automatic_function_calling": {"disable": True}}
+    match settings:
+        case {"cache_control": {"type": _}}:  # Anthropic's setting of the same name.
+            del settings["cache_control"]
     try:
         return to_config(evolve(request, settings=settings))
     except ValidationError as error:  # Its own message quotes the values.

@@ -220,6 +220,10 @@ class Hosted(BuiltIn):
 
     def _explain(self, error: Exception) -> HookError:
         failure = failure_of(error, key=self._endpoint.key, otherwise=malformed(error))
+        if len(self._endpoint.key) > 4:  # A format that reads an error does not know the key.
+            failure = evolve(
+                failure, message=failure.message.replace(self._endpoint.key, "[API key]")
+            )
         if getattr(failure, "status", None) in (401, 403) and failure is not error:
             advice = "" if self._endpoint.key or not self.base_url else self._endpoint.advice
             return evolve(failure, message=f"{failure.message} {advice}".strip())
@@ -289,7 +293,8 @@ class Posted(Hosted):
         for name in ("extra_body", "extra_headers", "extra_query"):
             if not isinstance(body.get(name) or {}, dict):
                 raise ModelError(f"The setting `{name}` must be a dict.")
-        body |= body.pop("extra_body", None) or {}
+        history = {name: body[name] for name in body.keys() & {"messages", "input"}}
+        body |= (body.pop("extra_body", None) or {}) | history
         if not body.get("tools"):  # A layer may have taken them away, and these would be refused.
             body.pop("tool_choice", None)
             body.pop("parallel_tool_calls", None)

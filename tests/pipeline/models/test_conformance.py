@@ -85,7 +85,8 @@ async def test_a_fallback_in_mid_turn_and_back(first, second):
             "a",
             model=first.model(one),
             tools=[weather],
-            settings={**first.own_setting, **second.own_setting, "max_tokens": 2000},
+            settings={**first.own_setting, **second.own_setting, "max_tokens": 2000}
+            | {"cache_control": {"type": "ephemeral"}},
             provider_tools=[first.own_tool],
             hooks=Hooks(model=[fallback(second.model(other, "gpt-5"))]),
         )
@@ -328,6 +329,23 @@ async def test_a_misspelt_setting_is_refused(api):
     failure, _, sent = await ask(api, Reply(api.says("a")), request=request)
     assert "'temprature'" in failure.message and "'temperature'" in failure.message
     assert not sent and not failure.retryable
+
+
+async def test_a_frameworks_own_settings_do_not_stop_a_stand_in(api):
+    ctx = context()
+    ctx.site.host = object()
+    request = evolve(REQUEST, settings={"ls_format": "a", "temperature": 0.125})
+    with serving(api, api.says("ok")) as server:
+        (await api.model(server)(ctx, request)).unwrap()
+    assert "0.125" in str(server.requests[0].body)
+
+
+async def test_no_setting_replaces_the_history_that_layers_saw(api):
+    other = [{"role": "user", "content": "unseen"}]
+    field = "input" if api is Responses else "messages"
+    request = evolve(REQUEST, settings={"extra_body": {field: other}})
+    _, _, [sent] = await ask(api, Reply(api.says("a")), request=request)
+    assert "unseen" not in str(sent.body)
 
 
 async def test_the_environments_key_goes_only_to_the_environments_address(api, monkeypatch):
