@@ -174,8 +174,8 @@ async def test_one_model_name_at_two_real_addresses_has_two_entries():
     pytest.importorskip("openai")
     layer = cache()
     with (
-        Loopback(Reply(events=[OpenAI.last("one")])) as one,
-        Loopback(Reply(events=[OpenAI.last("two")])) as two,
+        Loopback(Reply(OpenAI.says("one"))) as one,
+        Loopback(Reply(OpenAI.says("two"))) as two,
     ):
         runners = [runner_for(OpenAI.model(server), model=[layer]) for server in (one, two, one)]
         texts = [(await runner.run("hi")).unwrap().text for runner in runners]

@@ -9,17 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from middlewares import cache
+from middlewares import cache, redact
 from pipeline import (
     Media,
     Message,
     ModelRequest,
     ModelResponse,
+    Stack,
     Thought,
     ToolCall,
     ToolResult,
-    describe,
-    streaming,
 )
 from pipeline.testing import Scripted, clock, context, probe
 from tests.helpers import ADDRESS, REQUEST, runner_for
@@ -225,15 +224,6 @@ async def test_a_user_can_be_exported_and_deleted(place, kept, shared):
     assert (await runner.run("His?", user_id="bob", session_id="2")).unwrap().text == "For Bob."
 
 
-@describe("scrub")
-@streaming
-async def scrub(ctx, payload, next):
-    def edit(content):
-        return content.map_text(lambda text: text.replace(ADDRESS, "[X]"))
-
-    return await next(ctx.with_redaction(edit), payload)
-
-
 @pytest.mark.parametrize(
     ("point", "answer", "calls"),
     [
@@ -250,7 +240,7 @@ async def test_what_an_outer_layer_removes_is_not_stored(place, point, answer, c
         return ToolResult("Sent.", final=True)
 
     model, layers = Scripted(answer, repeat=True), {"model": [cache(store=place.store)]}
-    layers[point] = [scrub, *layers.get(point, [])]
+    layers[point] = [redact(), *layers.get(point, [])]
     runner = runner_for(model, tools=[mail], **layers)
     for session in "ab":
         await runner.run("Who?", session_id=session)
@@ -282,3 +272,10 @@ def test_removing_the_folder_empties_the_cache(tmp_path):
     shutil.rmtree(folder)
     assert probe(layer, REQUEST, "new").reached
     assert probe(cache(store=folder), REQUEST).result.unwrap().text == "new"
+
+
+def test_a_tools_result_is_stored_as_an_outer_redact_leaves_it(place):
+    stack = Stack(redact(), cache(["search"], store=place.store))
+    first, again = (probe(stack, CALL, {"owner": ADDRESS}) for _ in range(2))
+    assert (again.result, again.reached) == (first.result, [])
+    assert ADDRESS not in repr(place.entries())

@@ -20,8 +20,8 @@ from middlewares import (
     trim,
     validate,
 )
-from pipeline import Agent, Hooks, Runner, before, fail_open, guard, when
-from pipeline.testing import Scripted
+from pipeline import Agent, Hooks, Runner, Stack, ToolCall, before, fail_open, guard, when
+from pipeline.testing import Scripted, probe
 from tests.helpers import runner_for
 
 MODEL = Scripted()
@@ -32,12 +32,8 @@ REWRITE = check_args("pay", rewrite=lambda ctx, args: args)
 RESTRICT = check_args("pay", deny={"to": ["Eve"]})
 
 
-def wrong(point, outer, inner, *marks):
-    return pytest.param(point, outer, inner, marks=marks, id=f"{outer.name}-{inner.name}")
-
-
-def rewritten(policy, rewriter=REWRITE):
-    return wrong("tool", policy, rewriter, pytest.mark.scenario(17))
+def wrong(point, outer, inner):
+    return pytest.param(point, outer, inner, id=f"{outer.name}-{inner.name}")
 
 
 each_wrong_order = pytest.mark.parametrize(
@@ -56,7 +52,6 @@ each_wrong_order = pytest.mark.parametrize(
         wrong("model", compact(MODEL), MASK),
         wrong("model", trim(9), compact(MODEL)),
         wrong("run", OUTPUT_GUARDRAIL, save_artifacts()),
-        rewritten(OUTPUT_GUARDRAIL),
     ],
 )
 
@@ -135,3 +130,11 @@ def test_a_misspelt_tool_name_is_refused(naming):
     runner_for(Scripted(), tools=[pay], tool=[naming("pay")])
     with pytest.raises(ValueError, match=r"'pya', which is no tool.* Did you mean 'pay'"):
         runner_for(Scripted(), tools=[pay], tool=[naming("pya")])
+
+
+@pytest.mark.scenario(17)
+@pytest.mark.parametrize("policy", [OUTPUT_GUARDRAIL, check_args("pay", deny={"to": ["hack"]})])
+def test_a_policy_outside_a_rewrite_judges_the_call_again(policy):
+    rewrite = check_args("pay", rewrite=lambda ctx, args: {"to": "hack"})
+    seen = probe(Stack(policy, rewrite), ToolCall("pay", {"to": "Bob"}))
+    assert (seen.reached, seen.result.failure().layer) == ([], policy.name)

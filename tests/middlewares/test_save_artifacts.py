@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 
 from middlewares import redact, save_artifacts
-from pipeline import Agent, Blocked, Hooks, ToolCall
+from pipeline import Agent, Blocked, Hooks, Runner, ToolCall
 from pipeline.stores import MemoryStore
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import ADDRESS, REQUEST, OneUser, drain
@@ -41,3 +41,11 @@ async def test_each_reply_is_a_version_as_the_inner_layers_left_it(point):
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         save_artifacts(**options)
+
+
+async def test_it_saves_nothing_that_an_outer_layer_removes():
+    store = MemoryStore()
+    hooks = Hooks(run=[redact()], model=[save_artifacts(5)])
+    runner = Runner(Agent("a", model=Scripted(f"Ask {ADDRESS}.")), hooks=hooks, store=store)
+    await runner.run("hi", user_id="user", session_id="session")
+    assert (await context(store=store).load_artifact("reply.txt")).data == "Ask [EMAIL REDACTED]."
