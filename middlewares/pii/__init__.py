@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from middlewares.pii.finder import KINDS, Detector, Patterns, Span, finder
+from middlewares.pii.finder import BUILT_IN, KINDS, Detector, Patterns, Span, finder
 
 __all__ = ["Span", "find_pii"]
 
@@ -30,5 +30,6 @@ def find_pii(
     """
     if not isinstance(text, str):
         raise TypeError(f"find_pii reads a str, not {type(text).__name__}: decode or convert it.")
-    found = finder(kinds, patterns, detectors, allow)(text)
+    is_plain = (kinds, patterns, detectors, allow) == (KINDS, None, (), ())
+    found = (BUILT_IN if is_plain else finder(kinds, patterns, detectors, allow))(text)
     return [Span(hit.start, hit.end, hit.kind) for hit in found]

@@ -85,6 +85,7 @@ _CLOSED_FIELD = re.compile(
       | >[^<>]*+</\w+>)""",
     re.VERBOSE,
 )
+_JSON_KEY = re.compile(r""":(?<=["'\x02]:)""")
 _OWN_NUMBER = re.compile(r"\b(?:my|his|her|your|mi|mio|mon|meu|meine|mijn) (?:new )?num[bm]?er")
 _NEXT_WORD = re.compile(r"[ (-]{0,3}([a-z]{1,12})(?![a-z:=])")
 
@@ -94,6 +95,7 @@ SECRET_NAME = (
     r"|(?<!page)(?<!next)(?<!page[_ -])(?<!next[_ -])token"  # A cursor is no secret.
     r"|secret(?:_key_base)?"
 )
+_PERSONAL_WORD = re.compile(r"pass|pwd|key|token|secret|tax|national|government|personal")
 _SECRET_FIELD = re.compile(
     rf"(?:{SECRET_NAME})(?:s|[\W_]*(?:value|default|confirm|confirmation|examples?|\d))?\W*\Z"
 )
@@ -124,7 +126,9 @@ def _kind_of(word: str) -> str:
 def cue_before(text: str, start: int) -> Cue:
     """The nearest cue among the few words before `start`."""
     behind = text[max(0, start - BEHIND) : start]
-    said = _NO_CUE.sub(" ", _PERSONAL_ID.sub(" ssn", _CLOSED_FIELD.sub(" ", behind)))
+    has_fields = "=" in behind or "</" in behind or _JSON_KEY.search(behind)
+    said = _CLOSED_FIELD.sub(" ", behind) if has_fields else behind
+    said = _NO_CUE.sub(" ", _PERSONAL_ID.sub(" ssn", said) if "id" in said else said)
     words = [word for word in reversed(_WORD.findall(said)) if word not in _NAMING]
     for distance, word in enumerate([word for word in words if word not in _FILLERS][:5]):
         kind = _kind_of(word)
@@ -137,7 +141,7 @@ def cue_before(text: str, start: int) -> Cue:
         elif distance == 0 and word in _LABELS and behind.rstrip().endswith(f"{word}:"):
             return Cue("phone", True)
     # "My number is ..." means a phone when nothing says which number it is.
-    return Cue("phone" if _OWN_NUMBER.search(behind) else "", False)
+    return Cue("phone" if "num" in behind and _OWN_NUMBER.search(behind) else "", False)
 
 
 def cue_around(text: str, start: int, end: int) -> Cue:
@@ -149,16 +153,11 @@ def cue_around(text: str, start: int, end: int) -> Cue:
     return Cue("phone", True) if following in _LABELS and not before.adjacent else before
 
 
-def has_label(line: str) -> bool:
-    """A quick test, which is false only if no stretch of the line has a label."""
-    return any(map(_may_label, line.split()))
-
-
 @lru_cache(maxsize=16_384)
-def _may_label(word: str) -> bool:
-    return bool(re.search("pass|pwd|key|token|secret|id", word)) or any(
-        map(_kind_of, _WORD.findall(_NO_CUE.sub(" ", word)))
-    )
+def may_be_personal(word: str) -> bool:
+    """A quick test of one word of a line, which spares most lines a closer look."""
+    kinds = map(_kind_of, _WORD.findall(_NO_CUE.sub(" ", word)))
+    return bool(_PERSONAL_WORD.search(word)) or any(kind in NUMBERS for kind in kinds)
 
 
 @lru_cache(maxsize=4096)

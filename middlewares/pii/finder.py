@@ -23,7 +23,7 @@ from middlewares.pii.reading import (
     read,
     uncoloured,
 )
-from middlewares.pii.rules import CONTEXT, candidates, undecided_from
+from middlewares.pii.rules import CONTEXT, candidates, may_have_cells, undecided_from
 from middlewares.pii.secrets import is_secret
 from middlewares.pii.structure import JsonCursor, Tables
 
@@ -111,7 +111,7 @@ class Finder:
         reading = read(text)
         folded = fold(reading)
         whole = lead + folded.text
-        rows = Tables().read(whole, len(lead))[0] if "\n" in whole or "\r" in whole else []
+        rows = Tables().read(whole, len(lead))[0] if may_have_cells(whole) else []
         found = [
             (max(0, start - len(lead)), end - len(lead), kind)
             for start, end, kind in candidates(whole, len(lead), rows)
@@ -218,18 +218,17 @@ class StreamSearch:
 
 def hits(text: str, spans: Iterable[Span], cursor: JsonCursor | None = None) -> list[Hit]:
     """The spans, joined where they overlap and fitted to any JSON that they stand in."""
-    cursor, at, fitted = cursor or JsonCursor(), 0, []
+    carried_on = cursor is not None
+    cursor, at, fitted = cursor or JsonCursor(), 0, list[Hit]()
     for span in _merged(spans):
         start, end = max(span.start, at), span.end
         cursor.advance(text[at:start])
-        at = start + cursor.rest_of_escape(text[start : start + 1])
-        cursor.advance(text[start:at])
+        at = start + cursor.finish_escape(text[start : start + 5])
         if at >= end:
             continue
         start, in_string, quote = at, cursor.in_string, cursor.quote
         cursor.advance(text[start:end])
-        at = end + cursor.rest_of_escape(text[end : end + 1])
-        cursor.advance(text[end:at])
+        at = end + cursor.finish_escape(text[end : end + 5])
         if quote:
             floor = fitted[-1].end if fitted else 0
             before = text[max(floor, start - 32) : start]
@@ -243,14 +242,16 @@ def hits(text: str, spans: Iterable[Span], cursor: JsonCursor | None = None) -> 
         typed = text[start:at]
         value, marks = _spelt(typed, span.kind, in_string)
         fitted.append(Hit(start, at, span.kind, value, quote, marks))
-    cursor.advance(text[at:])
+    if carried_on:
+        cursor.advance(text[at:])
     return fitted
 
 
 def _spelt(typed: str, kind: str, in_string: bool) -> tuple[str, str]:
     """A value, and the formatting inside it. Any character could be part of a secret."""
     if kind in KINDS and kind != "secret":
-        return meaning(typed), formatting(typed)
+        value = meaning(typed)
+        return value, "" if value == typed else formatting(typed)
     value = uncoloured(typed)
     if in_string and "\\" in value:
         with suppress(ValueError):
@@ -360,3 +361,6 @@ def _checked(found: SpanLike, detector: Detector, length: int) -> Span:
     if not 0 <= span.start <= span.end <= length:
         raise ValueError(f"Detector {name} gave {span}, outside a text of {length} characters.")
     return span
+
+
+BUILT_IN = finder()

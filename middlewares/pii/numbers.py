@@ -4,16 +4,15 @@ import re
 from collections.abc import Iterator
 
 from middlewares.pii.cues import LOOK_ALIKES, Cue, cue_around, cue_before
+from middlewares.pii.reading import outline
 
 Candidate = tuple[int, int, str]
 """Start, end and kind in folded text. With no kind, a stretch that a rule is looking at."""
 
+_SHAPES = bytes.maketrans(b"0123456789+()./ \t-", b"000000000000......")
 # A short run matters only at the end of a stream, where it may grow.
-_RUN = re.compile(
-    r"""[0-9+(](?:[0-9+()./ \t-]{6,}+|[0-9+()./ \t-]*+(?!(?s:.){96}))
-        (?=((?:,?\ ?(?:x|ext\.?|extension)\ ?[0-9]{0,6})?))""",
-    re.VERBOSE,
-)
+_RUN = re.compile(rb"0(?:[0.]{6,}+|[0.]*+(?!.{96}))", re.DOTALL)
+_MORE = re.compile(r"(?:,? ?(?:x|ext\.?|extension) ?[0-9]{0,6})?")
 _EXTENSION = re.compile(r",? ?(?:x|ext\.?|extension) ?\d{1,6}")
 
 _SSN = r"\d{3}-\d\d-\d{4}"
@@ -41,6 +40,10 @@ _NOT_A_PHONE = re.compile(
     rf"{_DATE}|{_DOTTED_QUAD}|\+?\d{{1,3}}\.\d+|\d+\.\d\d?|(?:(?:19|20)\d\d[ /-]*){{2,}}"
     r"|\((?:19|20)\d\d\) \d{1,4}-\d{1,4}"  # a citation's year and pages
 )
+_GROUPED_ABROAD = re.compile(r"\+\d{1,3}[ -][\d() -]{7,16}")
+_IS_SSN = re.compile(_SSN)
+_IS_DATE = re.compile(_DATE)
+_NOT_DIGITS = re.compile(r"\D+")
 _EPOCH = re.compile(r"1\d{9}(?:\d{3})?(?:\.\d+)?")
 # These have a phone number's shape, and need a cue.
 _ROW_OF_FIGURES = re.compile(
@@ -62,9 +65,10 @@ _GLUED_AFTER = re.compile(r"[a-z%]|[:_]\d|_[a-z]|\.(?:pdf|png|jpe?g|csv|txt|zip|
 
 def numbers(text: str, start: int, stop: int) -> Iterator[Candidate]:
     """Each run of digits and separators, and the personal numbers in it."""
-    for run in _RUN.finditer(text, start, stop):
-        yield run.start(), run.end(1), ""
-        at, end = run.span()
+    for run in _RUN.finditer(outline(text[start:stop], _SHAPES)):
+        at, end = start + run.start(), start + run.end()
+        more = _MORE.match(text, end, stop)
+        yield at, more.end() if more else end, ""
         while end - at >= 7 and (value := _VALUE.search(text, at, end)):
             first, at = _trimmed(text, *value.span())
             if at - first >= 7:
@@ -93,11 +97,14 @@ def _international_end(text: str, start: int, end: int) -> int:
 
 
 def _judged(text: str, start: int, end: int) -> Iterator[Candidate]:
-    value = re.sub(r"(?<=^\d{7})(\d*)\.0$", r"\1", text[start:end])  # A column with gaps is floats.
+    value = text[start:end]
+    if value.endswith(".0") and value[:-2].isdigit():  # A column with gaps is saved as floats.
+        value = value[:-2]
     digits = _digits(value)
-    if len(digits) < 7:
+    if len(digits) < 7 or _IS_DATE.fullmatch(value):
         return
-    cue = cue_around(text, start, end)
+    speaks_for_itself = value[0] == "+" and _GROUPED_ABROAD.fullmatch(value)
+    cue = Cue("", False) if speaks_for_itself else cue_around(text, start, end)
     kind = _kind(value.replace("  ", " "), digits, cue)
     glued = value[0].isdigit() and (_GLUED_BEFORE.match(text, start) or _glued_after(text, end))
     if kind and (not glued or cue == (kind, True)):
@@ -114,7 +121,7 @@ def _kind(value: str, digits: str, cue: Cue) -> str:
     if "+" in value:
         if not 8 <= len(digits) <= 16 or _NOT_A_PHONE.fullmatch(value):
             return ""
-        if cue.kind == "phone" or not re.fullmatch(r"\+ ?\d+(?:\.\d+)?", value):
+        if cue == ("phone", True) or not re.fullmatch(r"\+ ?\d+(?:\.\d+)?", value):
             return "phone"
         return "phone" if _could_be_dialled(value) else ""  # Or else it is a signed number.
     unmistakable = "(" in value or (_GROUPED_CARD.match(value) and _is_card(digits))
@@ -125,7 +132,7 @@ def _kind(value: str, digits: str, cue: Cue) -> str:
         long = len(digits) == 19 and digits[0] in "46" and not value.isdigit() and _luhn(digits)
         if named or long or _is_card(digits):
             return "card"
-    if re.fullmatch(_SSN, value) and cue != ("phone", True):
+    if _IS_SSN.fullmatch(value) and cue != ("phone", True):
         never_issued = re.match(r"000|666|...-00|.*0000", value)
         return "" if never_issued and cue.kind != "ssn" else "ssn"
     if cue == ("ssn", True) and len(value) == len(digits) == 8:  # A spreadsheet drops a first 0.
@@ -153,7 +160,7 @@ def _glued_after(text: str, end: int) -> bool:
 
 
 def _digits(value: str) -> str:
-    return re.sub(r"\D+", "", value)
+    return _NOT_DIGITS.sub("", value)
 
 
 def _is_card(digits: str) -> bool:
@@ -177,7 +184,7 @@ def _could_be_dialled(number: str) -> bool:
     digits = _digits(number)
     if "0000" in digits[:7] or re.search(r"\d{4}\.", number):
         return False
-    return len(digits) >= 11 or _in_numbering_plan(number)
+    return len(digits) >= 10 or _in_numbering_plan(number)
 
 
 def _in_numbering_plan(number: str) -> bool:

@@ -21,11 +21,10 @@ INNER_QUOTE = "\x02"
 NESTED_KEY = '\\":'
 """From here on a text holds JSON inside JSON, whose escapes have two backslashes."""
 
-# Each branch opens with a literal, which lets `re` skip to it.
 _CONTROL = r"(?:\[[0-9;:?]{0,40}[A-Za-z]|\(B)"
 _COLOUR = rf"\x1b{_CONTROL} | \\\\?(?:u001[bB]|x1[bB]|033|e){_CONTROL}"
 _EMPHASIS = r"""
-    \*(?<![\d*]\*)\*\*?(?!\*) | \*(?<!\*\*)\*\*?(?![\d*]) | \*(?<!\*\*)(?=@) | ~~
+    \*(?<![\d*]\*)\*\*?(?!\*) | \*(?<!\*\*)\*\*?(?![\d*]) | \*(?<!\*\*)(?=@) | ~~(?!~)
   | </?(?:b|em|strong|mark)>"""
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"""
@@ -35,7 +34,7 @@ _ESCAPE = rf"""
 _UNFINISHED = rf"""
     \x1b[\[(]?[0-9;:?]{{0,40}}\Z() | \\\\?(?:u001[bB]|x1[bB]|033|e)[\[(]?[0-9;:?]{{0,40}}\Z()
   | \\\\?(?:u[dD][89abAB]{_HEX}{{2}}\\{{0,2}})?(?:u{_HEX}{{0,3}}|x{_HEX}?|03?|N)?\Z() | ＼\Z()
-  | \*\*{{0,2}}\Z() | ~\Z() | &\#?[0-9a-zA-Z]{{0,7}}\Z() | </?[a-z]{{0,6}}\Z()"""
+  | \*\*{{0,2}}\Z() | ~~?\Z() | &\#?[0-9a-zA-Z]{{0,7}}\Z() | </?[a-z]{{0,6}}\Z()"""
 _FORMATTING = re.compile(f"{_COLOUR}|{_EMPHASIS}", re.VERBOSE)
 _COLOURS = re.compile(_COLOUR, re.VERBOSE)
 _MARKUP = {
@@ -45,7 +44,8 @@ _MARKUP = {
     for nested, doubled in [(False, []), (True, [r"\\\\[nrt]"])]
     for unfinished in (False, True)
 }
-_SIGNS = ("\\", "\x1b", "*", "~", "&", "<", "＼")
+_UNDERLINE = re.compile(r"\*+|~+")
+_SIGNS = bytes.maketrans(b"\\\x1b*~&<!", b"!!!!!! ")
 _BINARY = re.compile(r"(?:image|audio|video|font)/(?!svg)|application/pdf")
 
 
@@ -92,13 +92,19 @@ def read(text: str, *, nested: bool = False, unfinished: bool = False) -> Readin
         nested: Whether `NESTED_KEY` came before this text.
         unfinished: Whether more may follow. The reading then stops at half an escape.
     """
-    if not any(map(text.__contains__, _SIGNS)):
+    signs = outline(text.replace("＼", "\\"), _SIGNS)
+    if (sign := signs.find(b"!")) < 0:
         return Reading(text)
     pieces: list[str] = []
     ends: list[int] = []
     typed: list[tuple[int, int]] = []
     at, length, stop = 0, 0, len(text)
-    while markup := _MARKUP[nested, unfinished].search(text, at):
+    while sign >= 0:
+        markup = _MARKUP[nested, unfinished].match(text, sign)
+        passed = markup or _UNDERLINE.match(text, sign)
+        sign = signs.find(b"!", passed.end() if passed else sign + 1)
+        if not markup:
+            continue
         start, end = markup.span()
         if markup.lastindex:
             stop = start
@@ -148,8 +154,7 @@ def fold(reading: Reading) -> Reading:
     text = reading.text
     if text.isascii():
         return Reading(text.lower(), reading.ends, reading.typed)
-    # One byte for each character, in which `re` finds a literal far sooner than it finds a class.
-    unusual = re.finditer(rb"\?\?*", text.encode("ascii", "replace"))
+    unusual = re.finditer(rb"\?\?*", outline(text, None))  # All that is not ASCII is "?".
     pieces: list[str] = []
     dropped: list[tuple[int, int]] = []
     at = 0
@@ -173,16 +178,19 @@ def _plain(char: str) -> str:
         return str(unicodedata.digit(char))
     if category == "Pd" or char == "\N{MINUS SIGN}":
         return "-"
-    if char == "\N{RIGHT SINGLE QUOTATION MARK}":
-        return "'"
+    if char in "’│":
+        return "'" if char == "’" else "|"
     if category == "No":  # a footnote mark is not one more digit
         return char
     parts = unicodedata.normalize("NFKD", char)
     return parts[0].lower() if all(map(unicodedata.combining, parts[1:])) else char
 
 
-def outline(text: str, table: bytes) -> bytes:
-    """A byte for each character, by a table of classes, in which `find` can look for a shape."""
+def outline(text: str, table: bytes | None) -> bytes:
+    """A byte for each character, by a table of classes, in which `find` can look for a shape.
+
+    `re` takes ten times as long to find one of a class of characters as to find a literal.
+    """
     return text.encode("ascii", "replace").translate(table)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from attrs import evolve, frozen
 
 from middlewares.pii.cues import label_of
-from middlewares.pii.finder import Finder, Hit, finder, replaced
+from middlewares.pii.finder import BUILT_IN, Finder, Hit, replaced
 from middlewares.pii.reading import attached_text
 from pipeline import (
     Blocked,
@@ -311,4 +311,4 @@ class Redactor:
 
 # An observer sees either a request or a result before `redact` does, wherever it stands. So what
 # it writes is redacted again.
-FOR_OBSERVERS = Redactor(finder())
+FOR_OBSERVERS = Redactor(BUILT_IN)

@@ -13,7 +13,7 @@ text is read more than a bounded number of times, so time is linear.
 import ipaddress
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from middlewares.pii.cues import LOOK_ALIKES, cue_before
@@ -51,6 +51,7 @@ _LIKELY_IPV6 = re.compile(r"(?:[2f][0-9a-f]{3}|::ffff):.*\w|(?=.*\d):*(?:\w+:+){
 
 _IBAN = re.compile(r"[0-9](?<=[a-z]{2}\d)(?<![a-z0-9]{4})\d(?=((?:(?:-|  ?)?[a-z0-9]){0,31}))")
 _SHAPES = bytes.maketrans((string.ascii_lowercase + string.digits).encode(), b"a" * 26 + b"0" * 10)
+_CHECK_DIGITS = re.compile(rb"0(?<=aa0)0")
 _CELL_VALUE = re.compile(
     r""" *+(?:"((?:[^"\n]|"")*+)"|\x02([^\x02\n]*+)\x02|[`']([^`'\n]*+)[`']|([^\s"]++)(?=\s*$|"))"""
 )
@@ -75,31 +76,36 @@ def candidates(text: str, start: int, rows: Sequence[Row]) -> list[Candidate]:
     if ":" in text:
         found += *_ipv6(text, start), *url_passwords(text, start)
     edges = [start, *(edge for row in rows for edge in (row.start, row.end)), len(text)]
-    for first, stop in zip(edges[::2], edges[1::2], strict=True):
-        found += _by_cue(text, first, stop)
+    if _has_any(text, "0123456789+("):
+        for first, stop in zip(edges[::2], edges[1::2], strict=True):
+            found += _by_cue(text, first, stop)
     for row in [*rows, *json_lists(text, start)]:
         found.append((row.start, row.end, ""))
         found += (value for cell in row.cells for value in _in_cell(text, cell))
     return found
 
 
+def may_have_cells(text: str) -> bool:
+    """Whether it could make a difference to look for tables in this text."""
+    return ("\n" in text or "\r" in text) and _has_any(text, (*string.digits, "pass", "pwd"))
+
+
+def _has_any(text: str, needles: Iterable[str]) -> bool:
+    return any(map(text.__contains__, needles))
+
+
 def _by_cue(text: str, start: int, stop: int) -> list[Candidate]:
-    shapes = outline(text[start:stop], _SHAPES)
-    if not (b"0" in shapes or b"+" in shapes or b"(" in shapes):
-        return []
     found = list(numbers(text, start, stop))
-    if b"0.0" in shapes:
-        found += [ip for run in found if not run[2] for ip in _ipv4(text, run[0], run[1])]
-    at = shapes.find(b"00")
-    while at >= 0:
-        found += _iban(text, start + at)
-        at = shapes.find(b"a00", at) + 1 or -1
+    found += [ip for run in found if not run[2] for ip in _ipv4(text, run[0], run[1])]
+    for digits in _CHECK_DIGITS.finditer(outline(text[start:stop], _SHAPES)):
+        found += _iban(text, start + digits.start())
     return found
 
 
 def _in_cell(text: str, cell: Cell) -> Iterator[Candidate]:
     content = text[cell.start : cell.end]
-    if cell.label in ("password", "secret") and (value := _CELL_VALUE.match(content)):
+    named = cell.label == "password" or (cell.label == "secret" and _has_any(content, "0123456789"))
+    if named and (value := _CELL_VALUE.match(content)):
         start, end = value.span(value.lastindex or 0)
         if is_secret(content[start:end], cell.label) and not _NOTHING.fullmatch(
             content, start, end

@@ -78,7 +78,17 @@ _ENCODED = re.compile(r"(?=(?:\D*+\d){3})(?:[a-z0-9+/]{48}|[\w-]{48})")
 _STAND_IN = re.compile(r"x{8}|0{12}$|your[_-]|[_-]here\b")
 
 _QUOTE = "[\"'`\x02]"
-_OPENINGS = ["pass", "pwd", "secret", "token", "key", "bearer", "authorization", "cookie"]
+# Each search skips from one rare letter to the next, and ends where a word of a name does.
+_NAME_WORDS = [
+    re.compile(words)
+    for words in (
+        "k(?:ey|en(?<=token)|ie(?<=cookie))",
+        "p(?:ass|wd)",
+        "cret(?<=secret)",
+        "bearer",
+        "zation(?<=authorization)",
+    )
+]
 _NAME = re.compile(
     rf"(?:{SECRET_NAME}|(?P<header>authorization|cookie)|(?P<bearer>bearer(?=[ \t])))\d?\Z"
 )
@@ -103,7 +113,7 @@ _COOKIES = re.compile(r"""[^"'\x02\n]{0,4096}+""")
 _COOKIE = re.compile(r"(?:^|[; ])([\w.-]++)=([^\s;,]{6,}+)")
 _SESSION = re.compile(r"sess|sid$|token|auth|jwt|csrf|xsrf|key|remember|login")
 _VALUE_FIRST = re.compile(
-    r"""value(["'\x02]): ?\1([^"'\x02\n]{0,256}+)"""
+    r""":(?<=value(["'\x02]):) ?\1([^"'\x02\n]{0,256}+)"""
     r"""(?:\1,\s{0,40}\1(?:name|key)\1: ?\1([\w .-]{1,48})\1)?"""
 )
 _REFERENCE = re.compile(
@@ -168,27 +178,19 @@ def tokens(text: str, start: int) -> Iterator[Candidate]:
                 yield first, at, "" if _STAND_IN.search(token) else "secret"
 
 
-def _occurrences(text: str, word: str) -> Iterator[int]:
-    at = text.find(word)
-    while at >= 0:
-        yield at
-        at = text.find(word, at + 1)
-
-
 def named_secrets(text: str, start: int) -> Iterator[Candidate]:
     """The values in "password: ...", "<token>...</token>", "Bearer ..." and the like."""
-    for word in _OPENINGS:
+    for words in _NAME_WORDS:
         taken = 0
-        for at in _occurrences(text, word):
-            rest = _NAME_END.match(text, at + len(word))
-            end = rest.end() if rest else at
-            if at >= taken and (name := _NAME.search(text, max(0, at - 12), end)):
+        for word in words.finditer(text):
+            at, ending = word.start(), _NAME_END.match(text, word.end())
+            if at >= taken and ending and (name := _NAME.search(text, at - 12, ending.end())):
                 for found in _given_for(name):
                     if found[0] >= start:
                         yield found
                         taken = found[1] - 32 if found[2] else taken
-    for at in _occurrences(text, "value"):
-        if (pair := _VALUE_FIRST.match(text, at)) and pair.start(2) > start:
+    for pair in _VALUE_FIRST.finditer(text):
+        if pair.start(2) > start:
             yield pair.start(2) - 1, pair.end(2) + (0 if pair[3] else 104), ""
             yield pair.start(2) - 1, pair.end(), ""
             name = _NAME.search(pair[3] or "")

@@ -5,22 +5,23 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from middlewares.pii.cues import LOOK_ALIKES, NUMBERS, has_label, label_of
+from middlewares.pii.cues import LOOK_ALIKES, NUMBERS, label_of, may_be_personal
 
 _LONGEST_HEADER = 4000
-_SEPARATORS = {"\t": r"\t", "|": r"\|", "│": "│", ";": ";", ",": ",", "  ": "  +"}
+_SEPARATORS = {"\t": r"\t", "|": r"\|", ";": ";", ",": ",", "  ": "  +"}
 # Prose has commas too, but with a space after them and long stretches between.
 _HEADER = re.compile(
-    r"""\n([^,;\t|│\n]{0,200}+(?:[\t|│]|[,;](?!\s))[^\n]*+
-         | (?:[^,;\n]{1,32}+[,;]\ )*+[^,;\n]{2,32}+
+    r"""\n([^,;\t|\n]{0,64}+(?:[\t|]|[,;](?!\s))[^\n]*+
+         | (?:[^,;\n]{1,28}+[,;]\ )*+[^,;\n]{2,28}+(?<![.!?])
          | \ *+[^\ \n]++(?:\ [^\ \n]++){0,2}+\ \ [^\n]*+
          | [\[{]["\x02][^\n]*+)(?=\n)""",
     re.VERBOSE,
 )
 _STRING_OPENING = re.compile(r'.*(?:^|[:\[] ?)"')
-_NO_NAME = re.compile(r"\d{4}|[@=]|.{100}")
+_NO_NAME = re.compile(r"\d(?:\d{4}|\d\d[ .-]\d|,\d{3})|[@=]")
+_SAVED = re.compile(r"[\t|]|[,;]\S")  # By a program, which puts no space after a separator.
 _WORDY = re.compile(r"[^\W_]")
-_NUMBERS_ONLY = re.compile(r'[^a-z\n]*+(?=\n|\Z)|[^a-z"\n]*+(?=")')
+_NUMBERS_ONLY = re.compile(r"[^a-z\n]*+(?![a-z])")
 
 _LIST = re.compile(r""":(?<=["'\x02]:) ?([\[{][^a-z\]}]*+)""")
 _ARRAY = re.compile(r"\[([^\[\]]{0,4000}+)(\])?")
@@ -69,7 +70,7 @@ class Tables(NamedTuple):
             if header is None:
                 if not (line := _HEADER.search(text, at - 1)):
                     break
-                header, at = _header(line[1], _line_before(text, line.start(1))), line.end() + 1
+                header, at = _header(text, *line.span(1)), line.end() + 1
                 continue
             cells = _cells(text, at, header)
             if cells is None:
@@ -89,19 +90,24 @@ def _line_before(text: str, start: int) -> str:
     return text[text.rfind("\n", 0, start - 1) + 1 : start - 1][:_LONGEST_HEADER]
 
 
-def _header(line: str, before: str) -> Header | None:
-    if len(line) > _LONGEST_HEADER or not has_label(line):
+def _header(text: str, start: int, end: int) -> Header | None:
+    line = text[start:end]
+    if len(line) > _LONGEST_HEADER:
         return None
     if line.count('"') % 2 and (opening := _STRING_OPENING.match(line)):  # In a JSON string.
         line = line[opening.end() :]
+    if not (any(map(may_be_personal, line.split())) or _SAVED.search(line)):
+        return None
+    if _NO_NAME.search(line):
+        return None
     line = line.strip(" ")
     separator = max(_SEPARATORS, key=lambda mark: line.count(mark) if mark != "  " else 0)
     if separator not in line:
         separator = "  " if "  " in line else ""
-    names = [line[start:end] for start, end in _split(line, 0, separator)] if separator else [line]
-    if any(map(_NO_NAME.search, names)) or (not separator and len(line.split()) > 3):
+    names = [line[slice(*cell)] for cell in _split(line, 0, separator)] if separator else [line]
+    if any(len(name) > 100 for name in names) or (not separator and len(line.split()) > 3):
         return None
-    labels = [label_of(name) for name in names]
+    labels, before = [label_of(name) for name in names], _line_before(text, start)
     typed = separator in ("", "  ") or (separator in ",;" and f"{separator} " in line)
     # Any word passes for a password, so a line of code or a row of another table must not qualify.
     listed = separator and sum(map(bool, before.strip().split(separator))) >= sum(map(bool, names))
@@ -117,7 +123,7 @@ def _next_header(text: str, start: int, cells: list[tuple[int, int]], header: He
     personal = not {"", "ip", *LOOK_ALIKES}.issuperset(header.labels)
     if personal and len(cells) == len(header.labels) and _WORDY.search(before):
         return header
-    return _header(text[start : cells[-1][1]], before) or header
+    return _header(text, start, cells[-1][1]) or header
 
 
 @cache
@@ -143,10 +149,10 @@ def _cells(text: str, at: int, header: Header) -> list[tuple[int, int]] | None:
     separator = header.separator
     if not separator:
         numbers = _NUMBERS_ONLY.match(text, at)
-        return [numbers.span()] if numbers and not text.startswith('"', numbers.end()) else None
+        return [numbers.span()] if numbers else None
     cells = _split(text, at, separator)
     line = text[at : cells[-1][1]]
-    if header.line[0] in "|│" and line.strip()[:1] not in "|│+-├└":
+    if header.line[0] == "|" and line.strip()[:1] not in "|+-├└":
         return None
     if len(cells) != len(header.labels) and at + len(line) < len(text):
         if len(cells) == 1 and _WORDY.search(line) and re.search(r".{40}|[.:!?] *$", line):
@@ -241,11 +247,13 @@ class JsonCursor:
                 self._depth, self.in_string = 0, False
             at += 1
 
-    def rest_of_escape(self, following: str) -> int:
-        """How many of the characters that follow belong to an escape that has begun."""
+    def finish_escape(self, following: str) -> int:
+        """Move past the rest of any escape that has begun, and give its length."""
         if not (begun := self._half_escape):
             return 0
-        return (6 if (begun + following).startswith("\\u") else 2) - len(begun)
+        rest = following[: (6 if (begun + following).startswith("\\u") else 2) - len(begun)]
+        self.advance(rest)
+        return len(rest)
 
     @property
     def quote(self) -> str:

@@ -32,7 +32,7 @@ STRUCTURED = {
         "| Bob | «4155550133» | 415-555-0101 |\n\nThat is 4155550134 in all.",
         'name,note,phone\n"Lee, Ann","a\nb ""c""","«4155550132»"\nBob,call «555 0123»,«4155550133»',
         "name, type, phone\nAnn, mobile,\nBob, home, «4155550132»\n",
-        "  name       phone   views\n0  Ann  «4155550132»  4155550\n1  Bob  «4155550133»  4155551\n",
+        "  name       phone  views\n0  Ann  «4155550132»  4155550\n1  Bob  «4155550133»  4155551",
         "+---+---+\n| id | ssn |\n+---+---+\n| 1 | «078051120» |\n+---+---+\n",
         "user,password\nann,«letmein»\nbob,«c0rrect»\ncat,\n",
         "phone\n" + "«4155550132»\n" * 12 + "Total 4155550199",
