@@ -7,6 +7,7 @@ from returns.result import Failure, Success
 
 from middlewares._parts.options import check_counts
 from middlewares._parts.schemas import read_schema
+from middlewares.pii.placeholders import unmasked
 from pipeline import (
     Context,
     Crashed,
@@ -58,8 +59,9 @@ def validate(schema: Any = None, *, attempts: int = 3) -> Layer[ModelRequest, Mo
             if response.message.tool_calls:
                 return Success(evolve(response, usage=usage))
             answer = response.map_text(unfenced)
-            if not (problems := "; ".join(find_problems(answer.text))):
+            if not (problems := "; ".join(find_problems(unmasked(ctx, answer.text)))):
                 return Success(evolve(answer, usage=usage))
+            problems = ctx.conceal(problems)  # A path may hold a key that is masked.
             correction = Message.user(
                 f"That answer is invalid: {problems}. Answer again, with nothing but JSON that "
                 f"fits this schema: {wanted}"

@@ -41,6 +41,7 @@ _NOT_A_PHONE = re.compile(
     r"|\((?:19|20)\d\d\) \d{1,4}-\d{1,4}"  # a citation's year and pages
 )
 _GROUPED_ABROAD = re.compile(r"\+\d{1,3}[ -][\d() -]{7,16}")
+_IN_A_HASH = re.compile(r"\d[a-z]+\Z")
 _IS_SSN = re.compile(_SSN)
 _IS_DATE = re.compile(_DATE)
 _NOT_DIGITS = re.compile(r"\D+")
@@ -107,7 +108,8 @@ def _judged(text: str, start: int, end: int) -> Iterator[Candidate]:
     cue = Cue("", False) if speaks_for_itself else cue_around(text, start, end)
     kind = _kind(value.replace("  ", " "), digits, cue)
     glued = value[0].isdigit() and (_GLUED_BEFORE.match(text, start) or _glued_after(text, end))
-    if kind and (not glued or cue == (kind, True)):
+    in_a_hash = glued and _IN_A_HASH.search(text, max(0, start - 8), start)
+    if kind and (not glued or (cue == (kind, True) and not in_a_hash)):
         extension = _EXTENSION.match(text, end) if kind == "phone" else None
         yield start, extension.end() if extension else end, kind
     elif len(digits) > 16 and cue != ("other", True):  # a card beside its expiry date, say

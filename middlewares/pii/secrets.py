@@ -16,9 +16,9 @@ _BASE64 = r"[\w+/=-]"
 TOKEN_FORMATS = {
     # These prefixes start ordinary names too.
     rf"(?=[\w-]{{20}}){_RANDOM}[\w-]++": """
-        sk- sk_ rk_live_ rk_test_ rk_prod_ gsk_ xai- hf_ npm_ pypi- r8_ api_org_ ico- pul- pnu_
+        sk- sk_ gsk_ xai- hf_ npm_ pypi- r8_ api_org_ ico- pul- pnu_
         pnb_ sgp_ squ_ sqp_ sqa_ ntn_ sbp_ fo1_ nfp_ bkua_ rubygems_ clojars_ lin_api_ lin_oauth_
-        sm_aat_ sm_pat_ sm_sat_ phx_ pcsk_ lsv2_ tvly- rnd_ csk-""",
+        phx_ pcsk_ lsv2_ tvly- rnd_ csk-""",
     r"[\w-]{16,}+(?:=[\w=-]*+)?": """
         ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glcbt- gldt- glffct- glft- glimt- glagent- gloas-
         glptt- glsoat- gr1348941 gocspx- whsec_ shpat_ shpca_ shppa_ shpss_ dop_v1_ doo_v1_ dor_v1_
@@ -26,14 +26,16 @@ TOKEN_FORMATS = {
         duffel_live_ fio-u- glsa_ hrku- s-s4t2ud- s-s4t2af- nrak- nrii- nrjs- nraa- nriq- sha256~
         pmak- rdme_ tk-us- xkeysib- xsmtpsib- sntryu_ shippo_live_ shippo_test_ sq0atp- sq0csp-
         hvs. hvb. hvr. dckr_pat_ dckr_oat_ figd_ tskey- ccipat_ sb_secret_ pat-na1- pat-eu1-
-        xoxa- xoxb- xoxe- xoxo- xoxp- xoxr- xoxs- xapp- xoxe.xoxb- xoxe.xoxp- flwpubk_test-
+        sm_aat_ sm_pat_ sm_sat_ xapp- xoxe.xoxb- xoxe.xoxp- flwpubk_test-
         _gitlab_session=""",
     r"[\w.=-]{20,}(?<!\.)": """
         ya29. glpat- glrt- pscale_tkn_ pscale_oauth_ pscale_pw_ dp.st. tfp_ dt0c01. dt0s01.""",
     rf"{_BASE64}{{28,}}+": """
         ops_eyj sntrys_ glc_ eyjrijoi bedrock-api-key- fm1a_ fm1r_ fm2_ xoxd- aiza aqvn""",
-    r"[\w-]{12,}+": "flwseck_test- flwseck-",
-    r"[\w-]{8,}+\.[\w-]{2,}+\.[\w-]*+(?:\.[\w-]++\.[\w-]++)?": "eyj pk.eyj sk.eyj",  # JWT
+    r"[\w-]{12,}+": "flwseck_test- flwseck- xoxa- xoxb- xoxe- xoxo- xoxp- xoxr- xoxs-",
+    r"[a-z0-9]{10,}+\b": "sk_live_ sk_test_ sk_prod_ rk_live_ rk_test_ rk_prod_",
+    r"[\w-]{8,}+\.[\w-]{2,}+\.[\w-]*+(?:\.[\w-]++\.[\w-]++)?": "eyj",  # JWT
+    r"[\w-]{20,}+\.[\w-]{20,}+": "pk.eyj sk.eyj",
     r"[\w-]{16,}+\.[\w-]{16,}+": "sg.",
     r"[a-z0-9]{16}\b": "akia",
     r"(?=[a-z]*+\d)[a-z0-9]{16}\b": "asia abia acca",
@@ -75,7 +77,7 @@ _TOKEN_CHARS = "abcdefghijklmnopqrstuvwxyz0123456789_.~+/=:|@-"
 _SHAPES = bytes(ord("x") if chr(code) in _TOKEN_CHARS else 32 for code in range(256))
 _SHORTEST = b"x" * 19
 _ENCODED = re.compile(r"(?=(?:\D*+\d){3})(?:[a-z0-9+/]{48}|[\w-]{48})")
-_STAND_IN = re.compile(r"x{8}|0{12}$|your[_-]|[_-]here\b")
+_STAND_IN = re.compile(r"(?:^|[_-])your[_-][a-z_-]+$|[_-]here$")
 
 _QUOTE = "[\"'`\x02]"
 # Each search skips from one rare letter to the next, and ends where a word of a name does.
@@ -119,13 +121,16 @@ _VALUE_FIRST = re.compile(
 _REFERENCE = re.compile(
     r"""\$[a-z_]+ | \$[a-z]\w*_\w+ | \$\d | \$(?:env:|[{(]).* | \$ | %\(?\w+\)?[%s]? | @\w+@
       | \{.*\} | <.*> | \[.*\] | [*x•.#_-]+ | !(?:vault|ref|secret|env).*     # stand-ins
-      | (?:/(?:home|users|etc|run|var|tmp|usr|opt)|~|\.\.?)/.* | https?://.*  # where it is kept
-      | (?:self|cls|this|args|opts|options|os|env|process|config|conf|cfg|settings|var)\.[\w.]+
-      | \w*[a-z_](?:pass(?:wd|word)|secret|token|_key)(?:_[a-z0-9]+)* | (?:pass(?:wd|word))_\w+
+      | (?:/(?:home|users|etc|run|var|tmp|usr|opt)|~|\.\.?)/.* | https?://.*  # where it is kept""",
+    re.VERBOSE,
+)
+_VARIABLE = re.compile(
+    r"""(?:self|cls|this|args|opts|options|os|env|process|config|conf|cfg|settings|var)\.[\w.]+
+      | [a-z_]\w*_(?:pass(?:wd|word)|secret|token|key)(?:_[a-z]+)*\d? | pass(?:wd|word)_[a-z_]+\d?
       | \w+\.[\w.]*(?:pass|secret|token|key)\w*""",
     re.VERBOSE,
 )
-_KEYWORD = re.compile(r"pass|pwd|secret|none|null|true|false|undefined|required|string|[.*]")
+_KEYWORD = re.compile(r"pass\w*|secret|n(?:one|ull)|true|false|undefined|required|string|.*[.*].*")
 
 _PRIVATE_KEY = re.compile(
     r"-----begin[a-z0-9 ]{0,40}+(?:(?:(?<=private key)|(?<=private key block))"
@@ -142,7 +147,7 @@ def is_secret(value: str, label: str) -> bool:
         return False
     if label == "password":
         return True
-    is_words = re.fullmatch(r"[a-z]{1,15}(?:[\W_]+[a-z]{1,15}\d?)*\W*", value)
+    is_words = re.fullmatch(r"[a-z]{1,15}(?:[_./:]+[a-z]{1,15}\d?)*\W*", value)
     return len(value) >= 16 and not (is_words or _STAND_IN.search(value) or " " in value)
 
 
@@ -232,20 +237,21 @@ def _given_for(name: re.Match[str]) -> Iterator[Candidate]:
         real = len(value) >= 8 and len(value) % 4 == 0 and re.fullmatch(r"[a-z0-9+/]+=*", value)
     else:
         real = len(value) >= 6 and is_secret(value, label)
-        real = real and (quoted or _is_literal(text, at, value, label))
+        real = real and (quoted or _is_literal(text, at, value))
     if real:
         yield at, at + len(value), "secret"
 
 
-def _is_literal(text: str, at: int, value: str, label: str) -> bool:
+def _is_literal(text: str, at: int, value: str) -> bool:
     """Whether a value with no quotes is more likely the thing itself than code or a sentence."""
     following = text[at + len(value) : at + len(value) + 1]
-    if following in ("(", "[", "{") and re.fullmatch(r"[\w.:$-]+", value):
+    is_call = following in ("(", "[", "{") and re.fullmatch(r"[\w.:$-]+", value)
+    if is_call or _VARIABLE.fullmatch(value):
         return False
     if re.search(r"[0-9!@#$%^+=]", value):
         return not (following in (",", ")") and re.fullmatch(r"[a-z]+(?:[_.][a-z]+)+\d?", value))
     in_settings = text[at - 1] == "=" and following not in (",", ")") and "_" not in value
-    return in_settings and not _KEYWORD.search(value)
+    return in_settings and not _KEYWORD.fullmatch(value)
 
 
 def _cookies(text: str, at: int) -> Iterator[Candidate]:

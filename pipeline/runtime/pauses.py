@@ -149,11 +149,13 @@ def suspended(
     site: Site, paused: Paused, asked: ToolCall | None, final: FinalCall | None
 ) -> PausedCall:
     """What to remember of a call that has just paused."""
-    key = site.run.key
+    key, reason = site.run.key, paused.message
+    if site.outer and paused.call is None:  # A person who is shown a call sees all of it anyway.
+        reason = site.outer.redacted(ToolResult(reason)).text
     pending = Pending(
         os.urandom(12).hex(),  # Whoever has it can resume the run, so it must not be guessed.
         paused.call or (final and final.call),
-        paused.message,
+        reason,
         paused.credential,
         site.agent_name,
         key.user_id,

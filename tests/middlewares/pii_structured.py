@@ -52,9 +52,12 @@ STRUCTURED = {
         "Set-Cookie: sid=«a1b2c3d4e5»; Path=/; Domain=shop.example.com; HttpOnly",
         '{"Authorization": "Basic «dXNlcjpwYXNz»", "X-Api-Key": "«0123456789abcdef»"}',
         "Authorization: Token «0123456789abcdef»\nDB_PASS=«letmein»\nSECRET_KEY=«0123456789abcdef»",
+        'DB_PASSWORD=«supersecret»\n{"password": "«my_secret_password»"}',
         "mysql://app:«p@ssw0rd»@db/main",
     ],
 }
+
+SAMPLES = [sample for samples in STRUCTURED.values() for sample in samples]
 
 CODE = [
     "password = base64.b64decode(raw)",

@@ -10,7 +10,6 @@ from middlewares import audit, cassette, log, mask, redact
 from pipeline import (
     Agent,
     Hooks,
-    HookWarning,
     Media,
     Message,
     ModelError,
@@ -85,5 +84,5 @@ async def test_a_cassette_holds_only_what_the_model_was_sent(hiding, tmp_path):
 
 
 def test_a_cassette_outside_mask_is_flagged(tmp_path):
-    with pytest.warns(HookWarning, match="values that mask hides"):
+    with pytest.raises(ValueError, match="values that mask hides"):
         Hooks(model=[cassette(tmp_path / "calls.json")]) + mask()

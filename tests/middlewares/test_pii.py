@@ -1,3 +1,5 @@
+import base64
+import random
 import re
 import runpy
 from types import SimpleNamespace
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from middlewares.pii import Span, find_pii
 from tests.middlewares.pii_samples import HARMLESS, PERSONAL, TEXTS, unmarked
+from tests.middlewares.pii_structured import CODE, LOOK_ALIKES, SAMPLES
 
 
 def found(text, **options):
@@ -21,7 +24,12 @@ def test_finds_exactly_the_marked_values(kind, sample):
     assert found(unmarked(sample)) == [(kind, value) for value in re.findall("«([^»]*)»", sample)]
 
 
-@pytest.mark.parametrize("text", HARMLESS)
+@pytest.mark.parametrize("sample", SAMPLES, ids=ascii)
+def test_finds_exactly_the_marked_values_in_structured_text(sample):
+    assert [value for _, value in found(unmarked(sample))] == re.findall("«([^»]*)»", sample)
+
+
+@pytest.mark.parametrize("text", [*HARMLESS, *CODE, *LOOK_ALIKES])
 def test_leaves_look_alikes(text):
     assert found(text) == []
 
@@ -45,6 +53,17 @@ def test_spans_are_in_order_apart_and_inside_the_text(text):
     edges = [0, *(edge for span in spans for edge in (span.start, span.end)), len(text)]
     assert edges == sorted(edges)
     assert all(span.start < span.end for span in spans)
+
+
+def test_encoded_bytes_are_left_alone():
+    noise = random.Random(0).randbytes(300_000)
+    for encode in (
+        base64.b64encode,
+        base64.urlsafe_b64encode,
+        base64.encodebytes,
+        base64.b16encode,
+    ):
+        assert found(encode(noise).decode()) == []
 
 
 def test_kinds_narrow_the_search():
@@ -97,6 +116,6 @@ def test_accuracy_on_public_data(shared):
     def score(name):
         return scorer["score"](find_pii, scorer["load"](shared / "pii" / f"{name}.jsonl"))
 
-    assert score("presidio")["f1"] >= 0.95
-    assert score("pii-anon")["f1"] >= 0.95
-    assert score("negatives")["false_alarms"] <= 5
+    assert score("presidio")["f1"] == 1
+    assert score("pii-anon")["f1"] >= 0.985
+    assert score("negatives")["false_alarms"] == 0

@@ -5,8 +5,13 @@ import pytest
 
 from middlewares.pii.finder import KINDS, Span, StreamSearch, finder, replaced
 from middlewares.pii.rewriting import label
-from tests.middlewares.pii_samples import TEXTS
+from tests.middlewares import pii_samples, pii_structured
 
+TEXTS = [
+    *pii_samples.TEXTS,
+    *map(pii_samples.unmarked, pii_structured.SAMPLES),
+    *pii_structured.CODE,
+]
 BUILT_IN = finder(KINDS, None, ())
 GLUE = [
     "",
@@ -17,7 +22,7 @@ GLUE = [
     "\n",
     "\u200b" * 90,
     "x" * 70,
-    *"-.,:@+()/1a&#\t",
+    *'-.,:@+()/1a&#\t\\"*|[=\r\x1b',
     " " * 23,
     " call ",
     " usd",

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 
 import pytest
 from attrs import evolve
-from returns.result import Success
 
 from middlewares import approval, cache, guardrail, judge, mask, redact, validate
 from pipeline import (
     Agent,
     Approve,
-    Blocked,
     Denied,
     Edit,
     Hooks,
@@ -22,16 +20,14 @@ from pipeline import (
     ModelRequest,
     Opaque,
     Paused,
-    Reply,
     Runner,
     Text,
     Thought,
     ToolCall,
-    ToolResult,
     after,
     guard,
 )
-from pipeline.stores import MemoryStore, SQLStore
+from pipeline.stores import SQLStore
 from pipeline.testing import Scripted, context, probe
 from tests.helpers import ADDRESS, REQUEST, drain
 
@@ -252,7 +248,7 @@ async def test_what_was_removed_stays_removed(point):
 async def test_nothing_is_left_in_state_a_pause_or_a_cache(tmp_path):
     said = Message.model(f"Writing to {ADDRESS}", ToolCall("send", {"to": "them"}))
     asking = guard(lambda ctx, call: None if ctx.decision else Paused(f"Tell {ADDRESS}?"))
-    hooks = Hooks(run=[redact()], model=[cache(tmp_path / "cache")], tool=[asking])
+    hooks = Hooks(run=[redact()], model=[cache(store=tmp_path / "cache")], tool=[asking])
     model = Scripted(said, f"Told {ADDRESS}")
     agent = Agent("a", model=model, tools=[send], output_key="last", hooks=hooks)
     runner = Runner(agent, store=SQLStore(f"sqlite:///{tmp_path}/db"))
@@ -297,7 +293,9 @@ async def test_an_output_that_a_layer_set_is_checked():
 @pytest.mark.parametrize("point", ["run", "agent"])
 async def test_what_is_said_on_the_way_is_checked(point):
     async def strict(ctx, request):
-        return await Scripted("BLOCK" if "hack" in request.messages[0].text else "ALLOW")(ctx, request)
+        return await Scripted("BLOCK" if "hack" in request.messages[0].text else "ALLOW")(
+            ctx, request
+        )
 
     for layer in [guardrail(["hack"], on="output"), judge(strict, "None.", on="output")]:
         model = Scripted(Message.model("I will hack it", ToolCall("send", {"to": "x"})), "Done.")
