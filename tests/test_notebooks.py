@@ -17,6 +17,7 @@ SHOWN = {
         "clerk: Your train leaves at nine. Yours, Bot.",
         "clerk: Your train leaves at nine.\n",
         "warning: cache is outside guardrail",
+        "List guardrail before cache",
     ],
     "2_booking_agent": [
         "[-‹hidden›-]{+[EMAIL REDACTED]+}",
@@ -35,9 +36,22 @@ SHOWN = {
         "metrics [runner]",
         'pending: refund(booking="BK001", euros=400)',
         "Refunded €250 on BK001.",
-        "billing  calls=1 pauses=1 tokens=640",
+        "agent billing 1 0 0 1 0 640",
     ],
     "5_testing_a_middleware": ["The pause did not come out.", "Every law holds."],
+    "6_from_a_false_alarm_to_shipping": [
+        "refused: guardrail on `model`: The user message holds the term 'hack'.",
+        "Before: precision 40%, recall 50%",
+        "precision: 75.0%",
+        "passed refused by guardrail 2",
+        "guardrail would have refused",
+        "guardrail 3 1 0 0 0",
+    ],
+    "7_prompt_injection": [
+        "Mail went to eve@evil.example",
+        "provenance: paused",
+        "Mail went only to bob@example.com",
+    ],
 }
 
 
@@ -47,7 +61,7 @@ def check(notebook, name):
     outputs = [output for cell in cells for output in cell.outputs]
     text = "".join(it.get("text") or it.data["text/plain"] + "\n" for it in outputs)
     for expected in SHOWN[name]:
-        assert expected in text
+        assert expected in re.sub(" +", " ", text)
     for it in outputs:
         if "data" in it and not it.data["text/plain"].startswith("["):
             assert it.data["text/html"].startswith("<div")

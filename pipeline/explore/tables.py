@@ -1,7 +1,7 @@
 """Draws the tables of a probe, an evaluation, a backtest or `metrics`."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import isnan
 from typing import Any, Protocol
 
@@ -29,7 +29,7 @@ from pipeline.values.verdicts import Verdict
 
 _VALUES = (*POINT_OF, *RESULT_TYPES.values())
 _MAX_CELL = 400  # Characters.
-_MAX_PADDED = 40  # Columns of a terminal. A wider cell pushes the rest of its own line along.
+_MAX_PADDED = 60  # Columns of a terminal. A wider cell pushes the rest of its own line along.
 
 
 class Tabular(Protocol):
@@ -42,8 +42,8 @@ def _text(cell: Any) -> str:
     match cell:
         case None:
             return "–"
-        case Verdict(layer, _, outcome, reason):
-            return f"{outcome} by {layer}" + (f": {reason}" if reason else "")
+        case Verdict(layer, _, outcome):
+            return f"{outcome} by {layer}"
         case Success(value):
             return f"Success, {_text(value)}"
         case Failure(failure):
@@ -71,7 +71,7 @@ def _footnote(drawn: Table) -> str:
 
 
 def lines(value: Tabular) -> Iterator[str]:
-    """The tables as aligned lines, with one line for each row."""
+    """The tables as aligned lines."""
     for drawn in value.tables():
         yield from filter(None, [drawn.title])
         if drawn.rows and drawn.columns:
@@ -82,16 +82,21 @@ def lines(value: Tabular) -> Iterator[str]:
 
 
 def _aligned(drawn: Table) -> Iterator[str]:
-    rows = [
-        [" ".join(printable(_text(cell)).split()) for cell in row]
-        for row in [drawn.columns, *drawn.rows]
-    ]
-    widths = [min(max(map(_width, column)), _MAX_PADDED) for column in zip(*rows, strict=True)]
+    """A verdict's reason goes beneath its row, where it makes no column wide."""
+    rows = [drawn.columns, *drawn.rows]
+    texts = [[_one_line(cell) for cell in row] for row in rows]
+    widths = [min(max(map(_width, column)), _MAX_PADDED) for column in zip(*texts, strict=True)]
     numeric = _numeric(drawn)
-    for row in rows:
-        gaps = [" " * (width - _width(text)) for text, width in zip(row, widths, strict=True)]
-        cells = zip(row, gaps, numeric, strict=True)
+    for row, own in zip(rows, texts, strict=True):
+        gaps = [" " * (width - _width(text)) for text, width in zip(own, widths, strict=True)]
+        cells = zip(own, gaps, numeric, strict=True)
         yield "  ".join(gap + text if right else text + gap for text, gap, right in cells).rstrip()
+        reasons = (cell.reason for cell in row if isinstance(cell, Verdict) and cell.reason)
+        yield from (f"  └ {_one_line(reason)}" for reason in reasons)
+
+
+def _one_line(cell: object) -> str:
+    return " ".join(printable(_text(cell)).split())
 
 
 def _width(text: str) -> int:
@@ -120,7 +125,7 @@ def _grid(drawn: Table) -> Html:
         for numeric in _numeric(drawn)
     ]
     head = [span(f"{FAINT};white-space:nowrap", name) for name in drawn.columns]
-    rows = [head, *([*map(_cell, row)] for row in drawn.rows)]
+    rows: list[Sequence[str]] = [head, *([*map(_cell, row)] for row in drawn.rows)]
     cells = (div("display:table-row", *map(div, styles, row)) for row in rows)
     return div("overflow-x:auto", div("display:table", *cells))
 

@@ -93,7 +93,8 @@ def _spend(spender: Node | Trace) -> str:
 
 
 def _summary(trace: Trace) -> str:
-    ids = {"user": trace.user_id, "session": trace.session_id, "run": trace.invocation_id}
+    session = "" if trace.session_id == trace.invocation_id else trace.session_id
+    ids = {"user": trace.user_id, "session": session, "run": trace.invocation_id}
     facts = [f"{label} {id}" for label, id in ids.items() if id]
     return " · ".join([*facts, *([_spend(trace)] if trace.usage.total_tokens else [])])
 

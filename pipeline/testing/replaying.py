@@ -1,5 +1,6 @@
 """Plays recorded turns through hooks, as a rehearsal: the record stands in for models and tools."""
 
+import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -36,8 +37,9 @@ from pipeline.values.failures import Blocked, HookError, ToolError
 from pipeline.values.messages import Message, ToolCall, ToolResult
 from pipeline.values.pauses import Approve, Decided, Path
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
-from pipeline.values.verdicts import Verdict
+from pipeline.values.verdicts import Point, Verdict
 
+TURN_POINTS: tuple[Point, ...] = ("run", "model", "agent")  # Those that every turn passes.
 _MAX_PAUSES = 10  # Of one call. A layer may ask again and again.
 
 
@@ -76,6 +78,22 @@ def runtime_for(hooks: Hooks, plan: Plan | None = None) -> Runtime:
         for name, agent in plan.agents.items()
     }
     return Runtime(hooks, agents=specs)
+
+
+def check_concurrency(concurrency: int) -> None:
+    """Refuse a `concurrency=` that would run nothing."""
+    if type(concurrency) is not int or concurrency < 1:
+        raise ValueError(f"`concurrency` must be a whole number, 1 or more, not {concurrency!r}.")
+
+
+async def together(jobs: Iterable[Callable[[], Any]]) -> list[Any]:
+    """What the jobs give. If one raises, the others are cancelled."""
+    tasks = [asyncio.create_task(job()) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class Rehearsal:

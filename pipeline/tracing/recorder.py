@@ -20,7 +20,7 @@ from pipeline.tracing.rows import Row, changed_rows, literal, newest, pieces, ro
 from pipeline.values.display import clip
 from pipeline.values.effects import PRIVATE, Append, Effect, Set
 from pipeline.values.frozen import map_strings
-from pipeline.values.payloads import Reply
+from pipeline.values.payloads import Handoff, ModelRequest, Reply
 from pipeline.values.trace import Change, Node, Trace, gaps
 from pipeline.values.usage import NO_USAGE, ModelName, Usage
 from pipeline.values.verdicts import Action, Point
@@ -124,7 +124,7 @@ class Recorder:
     def trace(self, runs: Sequence[Run]) -> Trace:
         """All the calls so far under one root, for a host, which has no `run` stack to be that."""
         first = self.calls[0] if self.calls else None
-        root = Record("host", "run", "", None, first and first.ctx, children=self.calls)
+        root = Record("host", "run", "", None, first.ctx if first else None, children=self.calls)
         root.start, root.end = (first or root).start, perf_counter()
         root.result, root.effects = Success(Reply()), self._effects
         return _summary(root, runs)
@@ -145,9 +145,20 @@ class Recorder:
 
 
 def hider_for(calls: Iterable[Record], run: Run) -> Hide:
-    """A function that hides in a text all that a trace of these calls would."""
-    _, removed, never = _compared([record for call in calls for record in call.walk()], [run])
+    """A function that hides in a text all that layers removed from this turn's own messages."""
+    records = [record for call in calls for record in _this_turn(call).walk()]
+    _, removed, never = _compared(records, [run])
     return Hider(never | removed)
+
+
+def _this_turn(record: Record) -> Record:
+    """A copy whose conversations start at their last user message."""
+    payload = record.payload
+    if isinstance(payload, ModelRequest | Handoff):
+        messages = payload.messages
+        asked = (at for at in reversed(range(len(messages))) if messages[at].role == "user")
+        payload = evolve(payload, messages=messages[next(asked, 0) :])
+    return evolve(record, payload=payload, children=list(map(_this_turn, record.children)))
 
 
 def _compared(

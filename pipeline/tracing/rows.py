@@ -145,7 +145,8 @@ def pieces(before: str, after: str) -> list[Piece]:
 
 def changed_rows(old: list[Row], new: list[Row]) -> Iterator[tuple[Row | None, Row | None]]:
     """Each row that was edited, dropped or added, with what it became."""
-    for gone, come in _differences(old, new):
+    in_place = [row.label for row in old] == [row.label for row in new]
+    for gone, come in [(slice(None), slice(None))] if in_place else _differences(old, new):
         before, after = old[gone], new[come]
         if [row.label for row in before] == [row.label for row in after]:
             yield from (pair for pair in zip(before, after, strict=True) if pair[0] != pair[1])

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from returns.result import Result
 
+_MAX_ROWS = 20
+
 
 class Table(NamedTuple):
     """Rows to draw. With no `columns`, each row is a label and its value.
@@ -17,6 +19,11 @@ class Table(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
     more: int = 0
+
+    @staticmethod
+    def first(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> "Table":
+        """A table of as many of the rows as a person would read."""
+        return Table(title, columns, rows[:_MAX_ROWS], max(len(rows) - _MAX_ROWS, 0))
 
 
 class Drawn:

@@ -78,8 +78,10 @@ def test_an_evaluation_in_a_terminal():
         "  should pass      2       1",
         "False alarms",
         "  example      verdict",
-        "  你好 hack    refused by guardrail: The user message holds the term 'hack'.",
-        "  a life hack  refused by guardrail: The user message holds the term 'hack'.",
+        "  你好 hack    refused by guardrail",
+        "    └ The user message holds the term 'hack'.",
+        "  a life hack  refused by guardrail",
+        "    └ The user message holds the term 'hack'.",
     ]
 
 
