@@ -16,7 +16,7 @@ SHOWN = {
     "1_first_middleware": [
         "clerk: Your train leaves at nine. Yours, Bot.",
         "clerk: Your train leaves at nine.\n",
-        "warning: cache is outside guardrail",
+        "warning: On the `model` stack, cache is outside guardrail",
         "List guardrail before cache",
     ],
     "2_booking_agent": [

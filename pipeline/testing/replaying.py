@@ -176,6 +176,8 @@ class Conversation:
 
     async def play(self, rehearsal: Rehearsal, recorded: Sequence[Message]) -> None:
         """Play one turn, from its user's message, and keep what the runner would have stored."""
+        # Layers keep their work on messages. Copies neither bring that of a live run nor spoil it.
+        recorded = [evolve(message) for message in recorded]
         turn = _Turn(rehearsal, self, deque(recorded[1:]))
         outcome = await rehearsal.approving(
             (),
