@@ -72,7 +72,7 @@ def kept(data: Mapping[str, Any]) -> Mapping[str, Any]:
 def from_part(part: types.Part) -> Part:
     """Our form of a part."""
     if part.text is not None:
-        rest = dump(part, exclude={"text"})
+        rest = dump(part, exclude={"text"}) if len(part.model_fields_set) > 1 else {}
         if part.thought:
             return Thought(part.text, kept(rest))
         return Text(part.text, kept(rest)) if rest else part.text

@@ -1,9 +1,9 @@
 """Our stacks inside Google's Agent Development Kit."""
 
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing
 from copy import copy
 from functools import cache, partial
+from inspect import signature
 from operator import is_
 from typing import Any, TypeVar
 
@@ -178,15 +178,10 @@ class _Overrides:
 
     _hooked: Hooked
 
-    async def run_async(
-        self: Any, parent_context: InvocationContext
-    ) -> AsyncGenerator[Event, None]:
+    def run_async(self: Any, parent_context: InvocationContext) -> AsyncGenerator[Event, None]:
         _hook_compaction(self, parent_context)
-        turn = turn_of(parent_context, self._hooked)
-        own = super().run_async(parent_context)  # type: ignore[misc]
-        async with aclosing(turn.relay(own, parent_context, self, self._hooked)) as events:
-            async for event in events:
-                yield event
+        own, hooked = super().run_async(parent_context), self._hooked  # type: ignore[misc]
+        return turn_of(parent_context, hooked).relay(own, parent_context, self, hooked)
 
     async def canonical_model_async(self, ctx: Any) -> HookedLlm:
         real = await super().canonical_model_async(ctx)  # type: ignore[misc]
@@ -206,6 +201,11 @@ class _Overrides:
 
     async def _run_tool(self, tool: Any, args: dict[str, Any], tool_context: Any) -> Any:
         return await run_tool(self, self._hooked, partial(_reached, self), tool, args, tool_context)
+
+
+# ADK reads a callback's signature at each call.
+for _callback in remember, _Overrides._run_tool:
+    _callback.__signature__ = signature(_callback)  # type: ignore[attr-defined]
 
 
 def _reached(agent: Any, tool: Any) -> Any:

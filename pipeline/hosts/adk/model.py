@@ -72,7 +72,8 @@ def described(declared: Tool, native: Any) -> Tool:
     metadata = {"handoff": True} if declared.name == TRANSFER else {}
     with suppress(TypeError):
         metadata = freeze({**(getattr(native, "custom_metadata", None) or {}), **metadata})
-    return evolve(declared, handler=Declared(native), metadata=metadata)
+    name, description, schema = declared.name, declared.description, declared.schema
+    return Tool(name, description, schema, Declared(native), metadata=metadata)
 
 
 class _AdkRequest(GeminiRequest):
@@ -159,7 +160,7 @@ class HookedLlm(BaseLlm):
         async def ask(ctx: Context, edited: ModelRequest) -> tuple[Outcome[Any], LlmResponse]:
             changes = {} if edited is whole else gemini.theirs(as_tool(edited, whole, answers))
             native = await self._generate(ctx, given, changes, bool(emit))
-            return _read(native).map(spelled), native
+            return _read(native).map(spelled) if answers else _read(native), native
 
         with turn.calling(self.hooked, adk):
             within = await turn.within(latest_question(whole.messages), None if answers else emit)
