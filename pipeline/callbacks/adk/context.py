@@ -75,7 +75,7 @@ class AdkContext:
         self.state = State(ctx)
         is_adks = hasattr(ctx.host, "get_invocation_context") and not ctx.rehearsal
         self.own: Any = ctx.host if is_adks else None
-        self.actions = self.own.actions if is_adks else Actions()
+        self.actions: Any = ctx.host.actions if is_adks else Actions()
 
     @cached_property
     def shown(self) -> Any:

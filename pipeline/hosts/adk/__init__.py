@@ -205,7 +205,7 @@ class _Overrides:
 
 # ADK reads a callback's signature at each call.
 for _callback in remember, _Overrides._run_tool:
-    _callback.__signature__ = signature(_callback)  # type: ignore[attr-defined]
+    _callback.__signature__ = signature(_callback)  # type: ignore[union-attr]
 
 
 def _reached(agent: Any, tool: Any) -> Any:
