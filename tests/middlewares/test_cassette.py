@@ -173,17 +173,10 @@ def test_a_new_file_notices_any_change_of_description(path):
     )
 
 
-async def declaring(ctx, payload, next):
-    def edit(content):
-        return content.map_text(lambda text: text.replace(ADDRESS, "[EMAIL REDACTED]"))
-
-    return await next(ctx.with_redaction(edit), payload)
-
-
 @pytest.mark.parametrize("point", ["run", "agent", "model"])
 async def test_nothing_that_is_redacted_reaches_the_file(path, point):
     for model in Scripted(["Write to bob@ex", "ample.com."]), Scripted():
-        hooks = Hooks(**{point: [redact(), declaring]}) + Hooks(model=[cassette(path)])
+        hooks = Hooks(**{point: [redact()]}) + Hooks(model=[cassette(path)])
         agent = Agent("a", model=model, instructions=f"Help {ADDRESS}.", hooks=hooks)
         chunks, result = await drain(Runner(agent).stream(f"I am {ADDRESS}"))
         assert "".join(chunks) == result.unwrap().text == "Write to [EMAIL REDACTED]."

@@ -8,7 +8,7 @@ import pytest
 from attrs import evolve
 from pydantic import BaseModel, Field
 
-from middlewares import fallback
+from middlewares import fallback, mask, redact
 from pipeline import (
     Agent,
     Hooks,
@@ -199,24 +199,28 @@ async def test_a_signature_that_is_refused_is_left_out(api):
         assert [(await runner.run(text)).unwrap().text for text in "ab"] == ["ok", "ok"]
 
 
-def without_address(ctx, response):
-    parts = [
-        part.map_text(lambda text: text.replace(ADDRESS, "")) if isinstance(part, Thought) else part
-        for part in response.message.parts
-    ]
-    return evolve(response, message=evolve(response.message, parts=parts))
-
-
-async def test_redacted_thinking_is_neither_stored_nor_sent_back(api):
+@pytest.mark.parametrize("point", ["run", "model"])
+async def test_redacted_thinking_is_neither_stored_nor_sent_back(api, point):
     with serving(api, api.calls(f"Mail {ADDRESS}.", "Rome"), api.says("ok")) as server:
-        hooks, model = Hooks(model=[after(without_address)]), api.model(server)
+        hooks, model = Hooks(**{point: [redact()]}), api.model(server)
         runner = OneUser(
             Agent("a", model=model, tools=[weather], settings=api.own_setting), hooks=hooks
         )
         (await runner.run("hi")).unwrap()
     _, sent = server.requests
     assert ADDRESS.encode() not in b"".join(map(codec.dumps, await history(runner)))
-    assert "Mail" not in str(sent.body)
+    sent = str(sent.body)  # A `run` layer lets the turn's own calls see the original.
+    assert "Mail" not in sent or (point == "run" and f"Mail {ADDRESS}." in sent)
+
+
+async def test_masked_thinking_goes_back_as_it_was_signed_or_not_at_all(api):
+    thought = "Mail [EMAIL_1]."
+    with serving(api, api.calls(thought, "Rome"), api.says("ok")) as server:
+        runner = OneUser(Agent("a", model=api.model(server), tools=[weather], hooks=mask()))
+        (await runner.run(f"I am {ADDRESS}")).unwrap()
+    _, sent = [str(request.body) for request in server.requests]
+    assert ADDRESS not in sent and "I am [EMAIL_1]" in sent
+    assert thought in sent or "Mail" not in sent
 
 
 @pytest.mark.parametrize("api", [Claude, Responses, OpenAI])

@@ -6,6 +6,7 @@ from attrs import evolve
 from google import genai
 from google.oauth2.credentials import Credentials
 
+from middlewares import redact
 from pipeline import (
     Agent,
     Media,
@@ -16,12 +17,13 @@ from pipeline import (
     Thought,
     ToolCall,
     ToolResult,
+    codec,
     tool,
 )
 from pipeline.formats.history import NUDGE
 from pipeline.models import Gemini
 from pipeline.testing import context
-from tests.helpers import REQUEST, runner_for
+from tests.helpers import ADDRESS, REQUEST, runner_for
 from tests.loopback import Loopback, Reply
 from tests.pipeline.models.wire import KEY, Google, ask, weather
 
@@ -226,3 +228,13 @@ async def test_where_a_tools_picture_goes(name, nested):
         assert last["functionResponse"]["parts"] == [{"inline_data": picture}]
     else:
         assert last["inlineData"] == picture | {"display_name": "map"}
+
+
+async def test_a_redacted_value_survives_in_no_source_or_code_result():
+    body = Google.says({"codeExecutionResult": {"output": ADDRESS}}, f"Mail {ADDRESS}")
+    supports = [{"segment": {"text": f"Mail {ADDRESS}"}}]
+    body["candidates"][0]["groundingMetadata"] = {"groundingSupports": supports}
+    with Loopback(Reply(body)) as server:
+        runner = runner_for(Google.model(server), model=[redact()])
+        replies = [(await runner.run("hi")).unwrap() for _ in range(2)]
+    assert b"bob" not in codec.dumps(replies[0].message) and "bob" not in str(server.requests)
