@@ -1,4 +1,4 @@
-"""The recommended stack on each database, against another checkout and against a plain turn.
+"""A turn on each database, against another checkout and against a plain turn.
 
 python -m tests.benchmarks.stores path/to/other/checkout
 """
@@ -18,7 +18,7 @@ from returns.result import Success
 import middlewares as m
 from pipeline import Agent, Hooks, Media, Message, ModelResponse, Runner, ToolCall, Usage
 
-PAIRS, TURNS = 40, 6
+PAIRS, TURNS = 40, 8
 CASES = {"keys": "2,000 untouched keys", "photos": "nine old 3 MB photos"}
 serial = count()
 
@@ -44,11 +44,18 @@ async def reviewer(ctx, request):
     return Success(ModelResponse(Message.model("ALLOW")))
 
 
-def recommended(store):
+def everyday():
+    return Hooks(
+        model=[m.log(), m.guardrail(["hack", "exploit"]), m.redact(), m.cache(), m.retry()],
+        tool=[m.log(), m.authorize({"search": ["user"]})],
+    )
+
+
+def recommended():
     """The order in docs/catalogue.md, with limits that a benchmark does not reach."""
     rules = {"search": ["user", "admin"], "pay": ["admin"]}
     watch = [m.log(), m.otel(), m.metrics()]
-    hooks = Hooks(
+    return Hooks(
         run=[*watch, m.rate_limit("1000000/minute"), m.save_artifacts()],
         agent=watch,
         model=[
@@ -82,34 +89,42 @@ def recommended(store):
             m.audit(lambda record: None),
         ],
     )
-    return Runner(Agent("shop", model=model, tools=[search, pay], hooks=hooks), store=store)
 
 
-async def serve(url, case):
+STACKS = {"everyday": everyday, "recommended": recommended}
+
+
+async def serve(url, stack, case):
     """For each line of input, the wall and CPU seconds of a turn. Two sessions take turns."""
-    runner = recommended(url).with_app(case)
+    agent = Agent("shop", model=model, tools=[search, pay], hooks=STACKS[stack]())
+    runner = Runner(agent, store=url)
+    keys = {f"app:key{n}": f"value {n}" for n in range(2000 * (case == "keys"))}
 
-    async def turn(user, state=None, history=()):
+    async def turn(user, **options):
         text = f"Question {next(serial)}: how many teapots?"  # New, so the caches miss.
-        reply = (await runner.run(text, user_id=user, state=state, history=history)).unwrap()
+        reply = (await runner.run(text, user_id=user, **options)).unwrap()
         assert reply.status == "done" and "ten" in reply.text, reply
 
-    for user in "ab":
-        keys = {f"app:key{n}": f"value {n}" for n in range(2000 * (case == "keys"))}
+    async def begin(user):
         history = []
         for n in range(9):
-            photos = [Media("image/jpeg", os.urandom(3_000_000))] * (case == "photos")
+            photos = [Media("image/jpeg", os.urandom(3_000_000))] if case == "photos" else []
             history += [Message.user(f"Look at {n}.", *photos), Message.model("Nice.")]
-        await turn(user, {**keys, "user:role": "user"}, history)
-    for _ in sys.stdin:
+        await turn(user, state={**keys, "user:role": "user"}, history=history)
+
+    for batch, _ in enumerate(sys.stdin):
+        if batch % 10 == 0:  # So that histories stay short.
+            users = [f"a{batch}", f"b{batch}"]
+            for user in users:
+                await begin(user)
         wall, cpu = perf_counter(), process_time()
         for n in range(TURNS):
-            await turn("ab"[n % 2])
+            await turn(users[n % 2])
         print((perf_counter() - wall) / TURNS, (process_time() - cpu) / TURNS, flush=True)
 
 
-def worker(checkout, url, case="plain"):
-    command = [sys.executable, __file__, "--serve", url, case]
+def worker(checkout, url, stack, case="plain"):
+    command = [sys.executable, __file__, "--serve", url, stack, case]
     env = os.environ | {"PYTHONPATH": str(checkout)}
     return subprocess.Popen(command, env=env, stdin=-1, stdout=-1, text=True, bufsize=1)
 
@@ -121,12 +136,12 @@ def ask(process):
 
 def compare(title, target, first, second):
     with first, second:
-        pairs = [(ask(first), ask(second)) for _ in range(PAIRS + 1)][1:]
+        pairs = [(ask(first), ask(second)) for _ in range(PAIRS)]
     for index, clock in enumerate(["wall", "CPU"]):
         low, middle, high = quantiles(one[index] / other[index] for one, other in pairs)
         one, other = (median(pair[side][index] for pair in pairs) * 1e3 for side in (0, 1))
         figures = f"{middle:.2f}× ({low:.2f} to {high:.2f}): {one:.2f} ms against {other:.2f}"
-        print(f"{title:<48}{clock:<5}{figures}   target {target}", flush=True)
+        print(f"{title:<52}{clock:<5}{figures}   target {target}", flush=True)
 
 
 def main(other):
@@ -143,10 +158,12 @@ def main(other):
 
         kinds = {"SQLite": lambda: f"sqlite:///{folder}/{next(serial)}.db", "PostgreSQL": postgres}
         for kind, new in kinds.items():
-            compare(f"{kind}: theirs / ours", "≥ 2", worker(other, new()), worker(here, new()))
+            for stack in STACKS:
+                pair = worker(other, new(), stack), worker(here, new(), stack)
+                compare(f"{kind}, {stack}: theirs / ours", "≥ 2", *pair)
             for case, title in CASES.items():
-                pair = worker(here, new(), case), worker(here, new())
-                compare(f"{kind}: {title} / plain", "≤ 1.5", *pair)
+                pair = worker(here, new(), "everyday", case), worker(here, new(), "everyday")
+                compare(f"{kind}, everyday: {title} / plain", "≤ 1.5", *pair)
 
 
 if __name__ == "__main__":

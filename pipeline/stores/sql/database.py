@@ -78,6 +78,7 @@ class Database(ABC):
 
     name: str  # For messages, so it holds no secret.
     connections: int
+    keeps_locks: bool  # Whether the database must be told when a lock ends.
     begin: tuple[str, ...]  # Starts a transaction that writes.
     exclude: str  # Keeps other writers from `:number` until the transaction ends, if need be.
     still_held: str  # A condition: `:session` is still locked by `:token`.
@@ -106,9 +107,8 @@ class Database(ABC):
     def lock(self, sql: "SQL", sessions: list[str], token: int) -> list[str]:
         """Lock those of the sessions that no other worker has, and give them."""
 
-    @abstractmethod
-    def unlock(self, sql: "SQL", sessions: list[str], token: int) -> None:
-        """Tell the database that these locks have ended, if it needs telling."""
+    def unlock(self, sql: "SQL", sessions: list[str], token: int) -> None:  # noqa: B027
+        """Tell a database that `keeps_locks` that these have ended."""
 
     def tidy(self, sql: "SQL") -> None:  # noqa: B027
         """Remove any locks that dead workers have left."""
@@ -186,6 +186,10 @@ class Database(ABC):
                 if isinstance(fault, Silent):
                     line.silence = monotonic(), problem
         raise StoreError(problem)  # Not from the driver's error, which holds the password.
+
+    def is_done(self, key: SessionKey) -> bool:
+        """Whether it is certain that no work for this session is under way."""
+        return self._line(key).idle
 
     def _line(self, key: SessionKey) -> Line:
         return self.lines[hash(key) % self.connections]

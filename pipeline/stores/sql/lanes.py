@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from queue import SimpleQueue
 from time import monotonic
@@ -29,6 +30,11 @@ class Lane:
         self._guard = threading.Lock()
         self._running = False
 
+    @property
+    def idle(self) -> bool:
+        """Whether all that was asked is done."""
+        return not self._asked_at
+
     def submit(self, work: Callable[[], T]) -> Future[T]:
         """Do work after all that was asked before."""
         future: Future[T] = Future()
@@ -37,16 +43,19 @@ class Lane:
 
         def job() -> None:
             try:
-                future.set_result(context.run(work))
+                result = context.run(work)
             except BaseException as error:
+                self._asked_at.popleft()
                 future.set_exception(error)
-            self._asked_at.popleft()
+            else:
+                self._asked_at.popleft()
+                future.set_result(result)
 
         with self._guard:
             self._asked_at.append(monotonic())
             self._jobs.put(job)
-            idle, self._running = not self._running, True
-        if idle:
+            starting, self._running = not self._running, True
+        if starting:
             try:
                 threading.Thread(target=self._serve, name="hookstack-store", daemon=True).start()
             except RuntimeError:  # The interpreter is exiting, and starts no more threads.
@@ -70,7 +79,7 @@ class Lane:
                 woken.set_result(None)
 
         def tell(_: object) -> None:
-            if not loop.is_closed():
+            with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(wake)
 
         future.add_done_callback(tell)

@@ -82,6 +82,7 @@ class Postgres(Database):
     """A server that many machines share. No lock or setting depends on keeping a connection."""
 
     connections = 8
+    keeps_locks = True
     begin = (
         "BEGIN ISOLATION LEVEL READ COMMITTED",
         f"""SELECT set_config('lock_timeout', '{PATIENCE - 1:g}s', TRUE),

@@ -59,6 +59,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "reject": (Reject, "reason by"),
     "edit": (Edit, "args by"),
 }
+_BY_TYPE = {kind: (name, fields.split()) for name, (kind, fields) in _RECORDS.items()}
 
 
 def digest(*names: str) -> str:
@@ -91,9 +92,9 @@ def _write(value: Any) -> Any:
         return codec.encode(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    for name, (kind, fields) in _RECORDS.items():
-        if isinstance(value, kind):
-            return {"type": name, **{key: _write(getattr(value, key)) for key in fields.split()}}
+    if record := next(filter(None, map(_BY_TYPE.get, type(value).__mro__)), None):
+        name, fields = record
+        return {"type": name, **{key: _write(getattr(value, key)) for key in fields}}
     if isinstance(value, tuple):
         return [_write(item) for item in value]
     if type(value) is dict:  # Its keys are paths, which a JSON object could not have.

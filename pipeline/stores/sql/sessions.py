@@ -255,15 +255,19 @@ class SQLLease:
                 if self._locked:
                     self._database.unlock(sql, self._locked, self._token)
 
-        def forget(_: object) -> None:
-            locked, self._locked = self._locked, []
-            self._database.forget(locked, self._token)
-
         ending = self._database.submit(self._key, work)
-        ending.add_done_callback(forget)
+        ending.add_done_callback(lambda _: self._forget())
         self._ended()  # The next run's work is done after this, even if this takes long.
         return ending
 
+    def _forget(self) -> None:
+        locked, self._locked = self._locked, []
+        self._database.forget(locked, self._token)
+
     async def release(self, *, delete: bool = False) -> None:
+        if not (delete or self._database.keeps_locks) and self._database.is_done(self._key):
+            self._forget()
+            self._ended()
+            return
         with suppress(StoreError):  # The lock lapses, and `prune` finds what was not deleted.
             await self._database.wait(self._key, self.end(delete), briefly=bool(self._fault))

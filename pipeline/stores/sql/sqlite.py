@@ -58,6 +58,7 @@ class SQLite(Database):
     """A file that the processes of one machine share."""
 
     connections = 1  # It has one writer at a time, and a queue is faster than its busy wait.
+    keeps_locks = False
     begin = ("BEGIN IMMEDIATE",)
     exclude = ""
     still_held = "TRUE"
@@ -118,9 +119,6 @@ class SQLite(Database):
             return [session for session in sessions if self._take(lock_number(session), token)]
         except OSError as error:
             raise Fault(f"{error}. {_ADVICE}") from None
-
-    def unlock(self, sql: SQL, sessions: list[str], token: int) -> None:
-        pass
 
     def forget(self, sessions: list[str], token: int) -> None:
         with _guard:
