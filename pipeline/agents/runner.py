@@ -246,6 +246,8 @@ class Runner(Drawn):
     ) -> AsyncIterator[Session]:
         """Every user's sessions, or those last used at or after `since`, a few at a time."""
         seconds = since.timestamp() if isinstance(since, datetime) else since
+        if not isinstance(seconds, int | float | None):
+            raise TypeError("`since` must be a datetime, or a number of seconds since the epoch.")
         async for key, stored in self.store.all_sessions(self.app, seconds):
             yield session_of(stored, key.user_id, key.session_id)
 

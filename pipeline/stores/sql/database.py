@@ -61,13 +61,18 @@ class Line(Lane):
             connection.close()
 
     def close(self) -> None:
-        """Hang up unless the connection is in use, and end the thread. It never waits."""
+        """Hang up and end the thread, now or else after the work that is left. It never waits."""
+        if not self.idle:
+            self.submit(self._hang_up_if_free)
+        self._hang_up_if_free()
+        self.stop()
+
+    def _hang_up_if_free(self) -> None:
         if self.busy.acquire(blocking=False):
             try:
                 self.hang_up()
             finally:
                 self.busy.release()
-        self.stop()
 
 
 class Database(ABC):
@@ -138,7 +143,7 @@ class Database(ABC):
         self._prepare(sql)
 
     def close(self) -> None:
-        """Close the connections that are not in use, without waiting."""
+        """Close the connections, without waiting for any that is in use."""
         for line in self.lines:
             line.close()
 
@@ -200,7 +205,7 @@ class Database(ABC):
         )
 
 
-@lru_cache(1024)
+@lru_cache(64)
 def _digests(key: SessionKey) -> tuple[str, str, str]:
     return digest(key.app), digest(*key[:2]), digest(*key)
 

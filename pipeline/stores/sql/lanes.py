@@ -27,7 +27,7 @@ class Lane:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._asked_at: deque[float] = deque()  # Of each job that is not yet done.
-        self._guard = threading.Lock()
+        self._guard = threading.RLock()  # A finalizer may submit work at any point.
         self._running = False
 
     @property

@@ -131,7 +131,7 @@ class Postgres(Database):
 
     def start(self) -> None:
         super().start()
-        self._worker, self._direct = randbits(63), False
+        self._worker, self._direct, self._closing = randbits(63), False, False
         self._renewal, self._renewing = Line(), threading.Lock()
 
     def after_fork(self) -> None:
@@ -146,9 +146,15 @@ class Postgres(Database):
         return connection
 
     def close(self) -> None:
-        if not self.held:  # Or a run under way would pass for dead.
+        self._closing = bool(self.held)  # Not yet, or a run under way would pass for dead.
+        if not self._closing:
             super().close()
             self._renewal.close()
+
+    def forget(self, sessions: list[str], token: int) -> None:
+        super().forget(sessions, token)
+        if self._closing:
+            self.close()
 
     def lock(self, sql: SQL, sessions: list[str], token: int) -> list[str]:
         if self._renewing.acquire(blocking=False):

@@ -44,6 +44,12 @@ async def test_a_turn_that_paused_in_version_1_resumes(version1, tmp_path):
     assert lines(tmp_path / "ledger") == ["A"]
 
 
+async def test_a_pause_of_version_1_is_found_by_its_id_beside_a_damaged_one(version1):
+    damaged = "('x', 'x', 'x', :junk, 1, :junk, 1, 1)"
+    execute(version1, f"INSERT INTO hookstack_sessions VALUES {damaged}", {"junk": b"junk"})
+    assert await SQLStore(version1).find_pending(KEY.app, "p2") == KEY
+
+
 async def test_deleting_the_users_leaves_only_the_apps_state(version1):
     store = SQLStore(version1)
     await store.delete_user(*KEY[:2])

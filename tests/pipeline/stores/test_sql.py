@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import logging
+import sqlite3
 import subprocess
 import sys
 import traceback
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -124,6 +126,21 @@ async def test_a_file_that_is_removed_is_reported_until_it_is_back(tmp_path, dur
     (await runner.run("after")).unwrap()
     texts = [message.text for message in await history(runner)]
     assert texts[:2] + texts[-2:] == ["before", "ok", "after", "ok"]
+
+
+async def test_a_locked_file_delays_no_cancellation_and_is_named(sqlite_url, monkeypatch):
+    monkeypatch.setattr("pipeline.stores.sql.sqlite.PATIENCE", 2)
+    runner = bank(sqlite_url, None)
+    (await runner.run("before")).unwrap()
+    with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as other:
+        other.execute("BEGIN IMMEDIATE")
+        cancelled, left = (asyncio.create_task(runner.run("hi", session_id=id)) for id in "ab")
+        await asyncio.sleep(0.1)
+        cancelled.cancel()
+        done, _ = await asyncio.wait([cancelled, left], return_when=asyncio.FIRST_COMPLETED)
+        assert done == {cancelled} and cancelled.cancelled()
+        assert "kept it locked" in (await left).failure().message
+    (await runner.run("after", session_id="a")).unwrap()
 
 
 async def test_a_missing_folder_is_reported_and_can_be_mended(tmp_path):
