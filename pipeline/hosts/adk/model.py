@@ -55,7 +55,8 @@ from pipeline.values.ids import new_id
 T = TypeVar("T")
 
 TRANSFER = "transfer_to_agent"
-_QUOTING = "For context: below is a transcript"  # How ADK starts what another agent did.
+# How ADK marks what another agent did, and an instruction that follows a `static_instruction`.
+_QUOTING = re.compile("For context: below is a transcript|<<<BEGIN_SYSTEM_INSTRUCTION>>>")
 _QUOTED = {"adk": {"quoted": True}}
 _PLAIN = (str, int, float, list, dict)
 _SECRET = re.compile("key|token(?!s)|secret|header|credential|password")
@@ -77,7 +78,7 @@ def described(declared: Tool, native: Any) -> Tool:
 
 
 class _AdkRequest(GeminiRequest):
-    """ADK quotes other agents in the user's name. Layers see that as a model's words."""
+    """ADK says some things in the user's name. Layers see those as a model's words."""
 
     def __init__(self, given: LlmRequest, model: str, events: Sequence[Event]) -> None:
         self._events = events
@@ -90,7 +91,7 @@ class _AdkRequest(GeminiRequest):
     def extend(self, contents: Iterable[types.Content]) -> None:
         for content in contents:
             message = from_content(content)
-            if message.role == "user" and message.text.startswith(_QUOTING) and not self._forged():
+            if message.role == "user" and _QUOTING.search(message.text) and not self._forged():
                 message = Message("model", message.parts, provider=_QUOTED)
             self.originals.add(message, [content])
 
@@ -98,7 +99,7 @@ class _AdkRequest(GeminiRequest):
         """Whether the user has written those words, so that they prove nothing."""
         if self._is_forged is None:
             said = [event.content for event in self._events if event.author == "user"]
-            self._is_forged = any(_QUOTING in from_content(own).text for own in said if own)
+            self._is_forged = any(_QUOTING.search(from_content(own).text) for own in said if own)
         return self._is_forged
 
     @property

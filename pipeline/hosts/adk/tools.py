@@ -6,6 +6,7 @@ from contextlib import suppress
 from inspect import signature
 from typing import Any
 
+from attrs import evolve
 from google.adk.agents.context import Context as AdkContext
 from google.adk.events import Event
 from google.adk.tools.agent_tool import AgentTool
@@ -69,6 +70,8 @@ async def run_tool(
             adk.tool_confirmation = None  # It is no answer to any question of the tool's own.
     asked = turn.asked.get(adk.agent_name) or await _recalled(agent, adk)
     known = asked.tools.get(tool.name) or _declared(tool)
+    if not hooked.hooks.tool:  # Nobody judges the arguments, so ADK alone checks them.
+        known = evolve(known, schema={})
     decided: list[Any] = []
 
     async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:

@@ -164,11 +164,15 @@ PROGRAMS = {
         ToolCall("transfer_to_agent", {"agent_name": "b"}),
     ),
 }
+UNFIT = {
+    "missing": one(ToolCall("order"), tools=[order]),
+    "wrong type": one(ToolCall("order", {"order": {"item": "tea"}, "note": 5}), tools=[order]),
+}
 
 
-async def exchange(name, hooks):
+async def exchange(name, hooks, how):
     """The requests, events and errors of two turns, and the session that they leave."""
-    answers, make, app = PROGRAMS[name]
+    answers, make, app = (PROGRAMS | UNFIT)[name]
     script = Script(*answers, *["ok"] * 9)
     agent, errors = make(script), []
     if compaction := app.get("events_compaction_config"):
@@ -176,16 +180,22 @@ async def exchange(name, hooks):
     running = Running(wrap(agent, hooks) if hooks else agent, **app)
     for text in "hi", "again":
         try:
-            for waiting in (await running.say(text)).pending:
+            for waiting in (await running.say(text, **how)).pending:
                 await running.resume({waiting.id: Reject() if name == "rejected" else Approve()})
         except Exception as error:
             errors.append(type(error))
     session = await running.session()
-    events = [event.model_dump(exclude_none=True) for event in running.events + session.events]
+    whole = [event for event in running.events + session.events if not event.partial]
+    events = [event.model_dump(exclude_none=True) for event in whole]
     seen = [*script.requests, *events, errors, session.state]
     return [UUID.sub("", str(item)) for item in seen]
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-async def test_a_pass_through_stack_changes_nothing(name):
-    assert await exchange(name, PASSING) == await exchange(name, None)
+async def test_a_pass_through_stack_changes_nothing(name, how):
+    assert await exchange(name, PASSING, how) == await exchange(name, None, how)
+
+
+@pytest.mark.parametrize("name", UNFIT)
+async def test_with_no_tool_layers_adk_alone_checks_the_arguments(name):
+    assert await exchange(name, Hooks(model=[passing]), {}) == await exchange(name, None, {})

@@ -119,6 +119,11 @@ async def test_hide_tools_leaves_a_transfer_and_unnames_a_hidden_tool():
     )
     await Running(wrap(agent, Hooks(model=[hide_tools({"look": ["user"]})]))).say("hi")
     assert "'name': 'transfer_to_agent'" in script.requests[0] and "pay" not in script.requests[0]
+    script.answers.append("ok")
+    await Running(wrap(agent, Hooks(model=[hide_tools({"transfer_to_agent": ["admin"]})]))).say(
+        "hi"
+    )
+    assert "'name': 'transfer_to_agent'" not in script.requests[1]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +160,13 @@ async def test_another_agents_words_are_not_the_users():
     assert (await drafting(script, *layers).say("Any tips?")).text == "Edited."
     assert "Any tips?" in script.requests[1] and "One hack" in script.requests[1]
     assert ADDRESS not in script.requests[1] and "'role': 'model'" not in script.requests[1]
+
+
+async def test_an_instruction_that_adk_sends_as_a_message_is_not_the_users():
+    model = ScriptedLlm(script=Script("ok"))
+    agent = LlmAgent(name="a", model=model, static_instruction="Help.", instruction="Never hack.")
+    running = Running(wrap(agent, PRIVATE))
+    assert [(await running.say(text)).text for text in ("hi", "hack it")] == ["ok", "No."]
 
 
 async def test_a_user_cannot_pass_for_another_agent():
