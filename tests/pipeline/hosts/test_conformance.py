@@ -7,7 +7,18 @@ import pytest
 from attrs import evolve
 from returns.result import Failure, Success
 
-from middlewares import authorize, budget, cache, guardrail, instruct, log, mask, redact, retry
+from middlewares import (
+    authorize,
+    budget,
+    cache,
+    guardrail,
+    instruct,
+    log,
+    mask,
+    redact,
+    retry,
+    shadow,
+)
 from pipeline import (
     Add,
     Append,
@@ -381,3 +392,12 @@ async def test_a_trace_has_each_layer_and_not_what_was_redacted(host, tools):
     trace = await agent.traced("hi")
     assert [node.outcome for node in trace if node.name == "redact"] == ["edited"]
     assert sum(node.name == "retry" for node in trace) == 2 and ADDRESS not in trace.to_json()
+
+
+async def test_a_shadow_reports_and_changes_nothing(host, how, tools, paid):
+    told = []
+    tried = Hooks(model=[guardrail(["hi"])], tool=[authorize({"pay": ["admin"]})])
+    hooks = shadow(tried, report=lambda ctx, verdict: told.append(verdict.layer))
+    turn = await host(Script(PAY, "done"), hooks, tools).say("hi", **how)
+    assert (turn.text, paid) == ("done", ["ann"])
+    assert told == ["guardrail", "authorize", "guardrail"]
