@@ -155,4 +155,4 @@ def test_a_policy_holds(tool_layers, rounds, shape, redacted_on, answers, stream
     assert all(name != "wipe" and amount <= LIMIT for name, amount, _ in ran)
     assert not reasons or {amount for name, amount, _ in ran if name == "pay"} <= allowed
     told = [it.text for request in requests for it in request.messages if it.role == "user"]
-    assert ADDRESS not in "".join(shown + told)
+    assert [text for text in shown + told if ADDRESS in text] == []

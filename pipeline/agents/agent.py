@@ -160,7 +160,7 @@ class Loop(Workflow):
     """
 
     max_iterations: int = field(default=10, validator=[instance_of(int), ge(1)], kw_only=True)
-    until: Callable[[Any], Awaitable[object] | object] | None = None
+    until: Callable[[Any], Awaitable[object] | object] | None = field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

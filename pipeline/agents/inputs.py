@@ -20,7 +20,9 @@ def checked_id(name: str, id: str | None) -> str:
 def user_message(message: Message | str) -> Message:
     """The caller's message, checked."""
     if isinstance(message, str):
-        message = Message("user", (message,))
+        if 0 < len(message) <= MAX_SIZE and not message.isspace():
+            return Message("user", (message,))
+        message = Message.user(message)
     elif not isinstance(message, Message) or message.role != "user":
         raise TypeError("A run takes a str, or Message.user(...) for images and files.")
     size, blank = 0, True

@@ -192,7 +192,10 @@ class Context:
 
     def with_spend(self, meter: Meter) -> "Context":
         """A context that calls `meter(usage, model)` for each model call made with it."""
-        meters = (*self.meters, meter)
+        return self.with_meters((*self.meters, meter))
+
+    def with_meters(self, meters: tuple[Meter, ...]) -> "Context":
+        """A context that tells these meters alone."""
         return Context(
             self.site, self._state, self.channel, self._history, self.redactions, meters, self.final
         )

@@ -46,7 +46,7 @@ def link(
         earlier = site.result
         try:
             inner = ctx if streams or channel is None else _held_back(ctx, name)
-            result = await call(inner, payload, next)
+            result: Outcome[R] = await call(inner, payload, next)
         except Exception as error:
             checked(ctx, payload, kind)
             result = Failure(_raised(error, name))
@@ -64,7 +64,7 @@ def innermost(
     if_changed: Handler[P, R] | None = None,
 ) -> Handler[P, R]:
     """The end of a chain. With no `name`, it goes by that of the call's model, tool or agent."""
-    expected, point = RESULT_TYPES.get(kind), POINT_OF.get(kind)
+    expected = RESULT_TYPES.get(kind)
 
     async def linked(ctx: Context, payload: P) -> Outcome[R]:
         if type(ctx) is not Context or type(payload) is not kind:
@@ -76,10 +76,11 @@ def innermost(
             result: Outcome[R] = await handler(ctx, payload)
         except Exception as error:
             result = Failure(_raised(error, name or site.subject))
-        is_plain = type(result) is Success and type(result.unwrap()) is expected
-        if is_plain and site.point == point and not (channel and channel.forward):
-            site.result, site.completed_on = result, channel
-            return result
+        if not name and type(result) is Success and type(result.unwrap()) is expected:
+            site.answered = payload, result
+            if channel is None or channel.forward is None:
+                site.result, site.completed_on = result, channel
+                return result
         return await _vetted(result, ctx, kind, name or site.subject, site.result)
 
     return linked

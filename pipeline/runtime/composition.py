@@ -85,7 +85,7 @@ class Stacks:
         last: dict[Point, Any] = {
             "run": _enter,
             "agent": _enter,
-            "model": partial(_ask, self),
+            "model": _ask,
             "handoff": partial(_hand_over, self.hooks.handoff),
         }
         handlers = {
@@ -173,20 +173,22 @@ def _enter(ctx: Context, payload: Message | AgentCall) -> Awaitable[Outcome[Any]
     return site.handler(ctx, payload)  # type: ignore[no-any-return]
 
 
-async def _ask(stacks: Stacks, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+def _ask(ctx: Context, request: ModelRequest) -> Awaitable[Outcome[ModelResponse]]:
     site = ctx.site
-    if site.decisions and (refusal := rejection(site)):
+    if site.resumed or request.provider_tools:
+        return _ask_with_care(ctx, request)
+    site.started = True
+    return site.handler.ask(ctx, request)  # type: ignore[no-any-return]
+
+
+async def _ask_with_care(ctx: Context, request: ModelRequest) -> Any:
+    site = ctx.site
+    if refusal := rejection(site):
         return Failure(refusal)
-    result: Outcome[ModelResponse]
-    if site.held and (held := held_answer(site, request)):
-        result = Success(ModelResponse(held))
-    else:
-        site.started = True
-        sent = await stacks.vetted(ctx, request) if request.provider_tools else request
-        result = await site.handler(ctx, sent)
-    if type(result) is Success:
-        site.answered = request, result
-    return result
+    if held := held_answer(site, request):
+        return Success(ModelResponse(held))
+    site.started = True
+    return await site.handler.ask(ctx, await site.owner.vetted(ctx, request))
 
 
 async def _run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
@@ -208,8 +210,6 @@ async def _run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
         result = result.map(lambda value: value.map_text(scrub)).alt(
             lambda failure: failure.replace(message=scrub(failure.message))
         )
-    if type(result) is Success:
-        site.answered = call, result
     return result
 
 

@@ -1,6 +1,7 @@
 """A model is any handler of requests. This is what makes calling one safe and counted."""
 
 from collections.abc import Awaitable
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from attrs import evolve
@@ -18,6 +19,7 @@ from pipeline.values.payloads import ModelRequest, ModelResponse
 from pipeline.values.usage import NO_USAGE, ModelName, Usage
 
 Model: TypeAlias = Handler[ModelRequest, ModelResponse]
+_id_of = attrgetter("id")
 
 
 class Route:
@@ -32,7 +34,10 @@ class Route:
     def _off_the_loop(self, ctx: Context, request: ModelRequest) -> Awaitable[Any]:
         return on_thread(lambda ctx: self._model(ctx, request), ctx, self._model)
 
-    async def __call__(self, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
+    def __call__(self, ctx: Context, request: ModelRequest) -> Awaitable[Outcome[ModelResponse]]:
+        return self.ask(ctx, request)
+
+    async def ask(self, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
         """The model's result. Whatever it reports and did not itself spend is counted here."""
         name, model, spent = self.name, self._own, NO_USAGE
         if self._with_name and request.model not in ("", name):
@@ -44,9 +49,7 @@ class Route:
             for meter in ctx.meters:
                 meter(usage, spender if spender.model else ModelName(spender, name, self.model))
 
-        own = Context(
-            ctx.site, ctx.state, ctx.channel, ctx.history, ctx.redactions, (tally,), ctx.final
-        )
+        own = ctx.with_meters((tally,))
         result = await model(own, request)
         if type(result) is Success:
             answer = result.unwrap()
@@ -72,7 +75,7 @@ def metered(model: Model) -> Model:
     route = Route(model)
 
     async def named(ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
-        result = await route(ctx, evolve(request, model=route.name))
+        result = await route.ask(ctx, evolve(request, model=route.name))
         if isinstance(result, Success) and getattr(result.unwrap(), "model", None) == "":
             return Success(evolve(result.unwrap(), model=route.name))
         return result
@@ -85,7 +88,7 @@ def metered(model: Model) -> Model:
 def fit_for_history(response: ModelResponse) -> ModelResponse:
     """The response as the model's own message, with an id of its own on each call."""
     message, calls = response.message, response.message.tool_calls
-    named = not calls or len({"", *[call.id for call in calls]}) > len(calls)
+    named = all(map(_id_of, calls)) and (len(calls) < 2 or len({*map(_id_of, calls)}) == len(calls))
     if named and message.role == "model":
         return response
     taken, parts = {""}, []

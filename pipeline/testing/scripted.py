@@ -56,7 +56,8 @@ class Scripted:
         if callable(answer):
             answer = await resolved(answer(request))
         result = await play(ctx, answer, self._usage)
-        result = result.map(lambda response: evolve(response, model=response.model or self.name))
+        if not isinstance(answer, ModelResponse | Result):
+            result = result.map(lambda response: evolve(response, model=self.name))
         if isinstance(result, Success) and (usage := result.unwrap().usage) is not NO_USAGE:
             ctx.spend(usage, result.unwrap().model)
         return result

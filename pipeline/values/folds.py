@@ -63,9 +63,8 @@ def _latest(key: ref[_Owner], messages: tuple[Message, ...]) -> tuple[int, _Prog
         # Messages are shared, so the comparison is mostly of pointers.
         if (progress := memo.get(key)) and progress.earlier == messages[:index]:
             return index + 1, progress
-        for other in list(
-            memo
-        ):  # A new fold looks at every message, and so clears up after the old.
+        # A new fold looks at every message, and so clears up after the old.
+        for other in list(memo):
             if other() is None:
                 memo.pop(other, None)
     return 0, None

@@ -64,6 +64,7 @@ EMPTY: Mapping[str, Any] = FrozenDict()
 _NESTED = (dict, list)
 _FROZEN = frozenset({type(None), bool, FrozenDict, FrozenList})
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+_WORD = 2**63
 _TOO_LONG = 10**MAX_DIGITS
 
 
@@ -133,10 +134,13 @@ def _freeze_items(items: Iterable[tuple[Any, Any]], depth: int, room: list[int])
     frozen = {}
     for key, item in items:
         name = key if type(key) is str else as_text(freeze(key))
-        _spend(room, ITEM_SIZE + len(name))
+        room[0] -= ITEM_SIZE + len(name)
+        if room[0] < 0:
+            raise _too_large()
         if name in frozen:
             raise TypeError("Two keys of a dict are the same once written as text. Rename one.")
-        frozen[name] = _freeze(item, depth - 1, room)
+        is_small = type(item) is int and -_WORD < item < _WORD
+        frozen[name] = item if is_small else _freeze(item, depth - 1, room)
     return FrozenDict(frozen)
 
 
@@ -190,10 +194,14 @@ def _measure(value: Any, depth: int, room: list[int]) -> bool:
 def _spend(room: list[int], size: int) -> None:
     room[0] -= size
     if room[0] < 0:
-        raise LimitExceeded(
-            f"A value is over the limit of {MAX_SIZE:,} characters or {MAX_SIZE // ITEM_SIZE:,} "
-            "items. Keep large data in an artifact, and pass its name."
-        )
+        raise _too_large()
+
+
+def _too_large() -> LimitExceeded:
+    return LimitExceeded(
+        f"A value is over the limit of {MAX_SIZE:,} characters or {MAX_SIZE // ITEM_SIZE:,} "
+        "items. Keep large data in an artifact, and pass its name."
+    )
 
 
 def _too_deep() -> LimitExceeded:

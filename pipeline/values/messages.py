@@ -99,6 +99,8 @@ class ToolCall:
 
 
 def _media(given: Media | Iterable[Media]) -> tuple[Media, ...]:
+    if given == ():
+        return ()
     media = (given,) if isinstance(given, Media) else tuple(given)
     if not all(isinstance(item, Media) for item in media):
         raise TypeError("A result's `media` takes Media(mime_type, data) values.")
@@ -138,8 +140,17 @@ class ToolResult:
 
 Part: TypeAlias = str | Thought | Media | ToolCall | ToolResult | Opaque
 Role: TypeAlias = Literal["user", "model", "tool"]
-_PART_TYPES = (str, ToolCall, ToolResult, Thought, Media, Opaque)
+_PART_TYPES = frozenset({str, Text, ToolCall, ToolResult, Thought, Media, Opaque})
 _set = object.__setattr__
+
+
+def _check_parts(parts: Iterable[object]) -> None:
+    for part in parts:
+        if not isinstance(part, tuple(_PART_TYPES)):
+            raise TypeError(
+                f"A {type(part).__name__} cannot be part of a message. Use a str, or "
+                "Media(mime_type, data) for an image or a file."
+            )
 
 
 class _Remembering:
@@ -162,13 +173,10 @@ class Message(_Remembering, Drawn):
     ) -> None:
         if role not in ("user", "model", "tool"):
             raise ValueError(f"A message's role is 'user', 'model' or 'tool', not {role!r}.")
-        parts = (parts,) if isinstance(parts, str) else tuple(parts)
-        for part in parts:
-            if not isinstance(part, _PART_TYPES):
-                raise TypeError(
-                    f"A {type(part).__name__} cannot be part of a message. Use a str, or "
-                    "Media(mime_type, data) for an image or a file."
-                )
+        if type(parts) is not tuple:
+            parts = (parts,) if isinstance(parts, str) else tuple(parts)
+        if not _PART_TYPES.issuperset(map(type, parts)):
+            _check_parts(parts)
         _set(self, "role", role)
         _set(self, "parts", parts)
         _set(self, "provider", provider if provider is EMPTY else freeze_mapping(provider))
@@ -191,8 +199,8 @@ class Message(_Remembering, Drawn):
     @property
     def text(self) -> str:
         """The text parts, joined."""
-        if len(self.parts) == 1 and type(only := self.parts[0]) is str:
-            return only
+        if len(self.parts) == 1 and type(only := self.parts[0]) in (str, ToolCall):
+            return only if type(only) is str else ""
         return "".join([part for part in self.parts if isinstance(part, str)])
 
     @property
