@@ -24,6 +24,7 @@ SIZES = (10, 100, 1000)
 ROUNDS, SECONDS = 3, 1.0
 ARGS, ANSWER = {"a": 2, "b": 3}, "The sum is 5. Is there anything else that I can do for you?"
 MODEL = "gemini-3.5-flash"
+IDS = {"user_id": "user", "session_id": "session"}
 serial = count()
 
 
@@ -65,14 +66,16 @@ def on_runner(runner):
 
     async def sample(size):
         history = [Message(role, [text]) for role, text in past(size - 8)]
-        (await runner.run(prompt(), history=history)).unwrap()  # This one reads every message.
-        (await runner.run(prompt())).unwrap()
+        (
+            await runner.run(prompt(), history=history, **IDS)
+        ).unwrap()  # This one reads every message.
+        (await runner.run(prompt(), **IDS)).unwrap()
         began = perf_counter()
-        result = await runner.run(prompt())
+        result = await runner.run(prompt(), **IDS)
         seconds = perf_counter() - began
         assert result.unwrap().text == ANSWER
-        assert len((await runner.session()).messages) == size + 4
-        await runner.delete_session(session_id="default")
+        assert len((await runner.session(**IDS)).messages) == size + 4
+        await runner.delete_session(**IDS)
         return seconds
 
     return sample

@@ -5,6 +5,7 @@ import os
 import signal
 from collections import Counter
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -18,6 +19,7 @@ from tests.pipeline.stores.workers import bank, careful_bank, lines, running, to
 from tests.servers import free_port
 
 psycopg = pytest.importorskip("psycopg")
+MANUAL = Path(__file__).parents[3] / "docs/stores.md"
 PATIENCE = "pipeline.stores.sql.postgres.PATIENCE"
 
 
@@ -218,7 +220,8 @@ async def test_a_role_needs_only_grants_on_the_tables(postgres_url, ledger, upgr
     assert "as a role that owns them" in (await runner.run("hi")).failure().message
     await bank(postgres_url, None).sessions()
     assert "permission denied" in (await runner.run("hi")).failure().message
-    execute(postgres_url, grant)
+    documented = MANUAL.read_text().split("```sql\n")[1].split("```")[0]
+    execute(postgres_url, documented.replace("TO worker", f"TO {role}"))
     (pending,) = (await runner.run("pay A", state={"app:big": "x" * 5000})).unwrap().pending
     assert (await runner.resume({pending.id: Approve()})).unwrap().text == "ok"
     assert await runner.prune(older_than=0) == 1

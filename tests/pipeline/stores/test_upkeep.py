@@ -239,12 +239,11 @@ async def test_runs_with_no_ids_leave_nothing_in_memory(new_store):
         for _ in range(count):
             await runner.run("hi", state={"k": "x" * 2000})
             await runner.resume(await ask(runner))
-        await runner.aclose()
         gc.collect()
-        return len(gc.get_objects())
+        return sum(str(type(kept).__module__).startswith("pipeline.") for kept in gc.get_objects())
 
     before = await objects_after(35)
-    assert await objects_after(50) - before < 30
+    assert await objects_after(50) - before < 10
 
 
 async def test_a_scope_that_is_shared_makes_no_session(new_store):
