@@ -50,6 +50,7 @@ from pipeline.hosts.translation import (
     latest_question,
     spelled_out,
 )
+from pipeline.values.frozen import EMPTY
 from pipeline.values.ids import new_id
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ T = TypeVar("T")
 TRANSFER = "transfer_to_agent"
 # How ADK marks what another agent did, and an instruction that follows a `static_instruction`.
 _QUOTING = re.compile("For context: below is a transcript|<<<BEGIN_SYSTEM_INSTRUCTION>>>")
+_HANDOFF = freeze({"handoff": True})
 _QUOTED = {"adk": {"quoted": True}}
 _PLAIN = (str, int, float, list, dict)
 _SECRET = re.compile("key|token(?!s)|secret|header|credential|password")
@@ -70,9 +72,10 @@ def remember(callback_context: AdkContext, llm_request: LlmRequest) -> None:
 
 def described(declared: Tool, native: Any) -> Tool:
     """One of ADK's tools, as layers see it."""
-    metadata = {"handoff": True} if declared.name == TRANSFER else {}
-    with suppress(TypeError):
-        metadata = freeze({**(getattr(native, "custom_metadata", None) or {}), **metadata})
+    metadata = _HANDOFF if declared.name == TRANSFER else EMPTY
+    if own := getattr(native, "custom_metadata", None):
+        with suppress(TypeError):
+            metadata = freeze({**own, **metadata})
     name, description, schema = declared.name, declared.description, declared.schema
     return Tool(name, description, schema, Declared(native), metadata=metadata)
 
@@ -258,17 +261,18 @@ class HookedSummarizer(BaseEventsSummarizer):
 def _about(model: BaseLlm, request: LlmRequest) -> ModelInfo:
     """Models keep options in fields of their own, and LiteLLM's in a private one."""
     options = {**vars(model), **getattr(model, "_additional_args", {})}
+    del options["model"]
     own: dict[str, Any] = {}
     for name, value in options.items():
         if isinstance(value, _PLAIN) and not _SECRET.search(name):
             with suppress(TypeError):
                 own[name] = freeze(value)
-    own.pop("model", None)
     info = ModelInfo("", str(options.get("base_url") or options.get("api_base") or ""))
     if isinstance(model, Gemini):
         found = about_client(options.get("client"), request.config)
         info = found._replace(base_url=found.base_url or info.base_url)
-    return info._replace(fingerprint=[info.fingerprint, own, request.previous_interaction_id])
+    more = [info.fingerprint, own, request.previous_interaction_id]
+    return ModelInfo(info.provider, info.base_url, more)
 
 
 def _read(response: LlmResponse) -> Outcome[ModelResponse]:

@@ -4,8 +4,10 @@ ADK speaks in the same types, so its adapter uses the first half of this too.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
+from functools import lru_cache
+from inspect import isroutine
 from typing import Any
 
 from attrs import evolve
@@ -105,7 +107,11 @@ async def respond(
 
     async def ask(ctx: Context, edited: ModelRequest) -> tuple[Outcome[ModelResponse], Response]:
         asked = request.theirs(edited)
-        asked["config"] = asked["config"].model_copy(update=_MANUAL)
+        tools = asked["config"].tools
+        tools = tools and [
+            _declared(tool, bool(sdk.vertexai)) if isroutine(tool) else tool for tool in tools
+        ]
+        asked["config"] = asked["config"].model_copy(update=_MANUAL | {"tools": tools})
         native = await (_streamed if emit else _whole)(sdk, ctx, asked)
         return from_response(native, streamed=bool(emit)), native
 
@@ -124,6 +130,15 @@ async def respond(
     if emit:
         await emit(response if isinstance(outcome, Failure) else _without_text(response))
     return response
+
+
+@lru_cache(256)
+def _declared(fn: Callable[..., Any], vertexai: bool) -> types.Tool:
+    """What the SDK would make of a function, which it works out anew for each request."""
+    declaration = types.FunctionDeclaration.from_callable_with_api_option(
+        callable=fn, api_option="ENTERPRISE" if vertexai else "GEMINI_API", use_json_schema=True
+    )
+    return types.Tool(function_declarations=[declaration])
 
 
 async def _whole(sdk: Models, ctx: Context, asked: Mapping[str, Any]) -> Response:

@@ -61,6 +61,19 @@ def test_what_no_layer_touched_is_identical(contents):
     assert exchange(PASSING) == exchange(None)
 
 
+def test_a_function_is_declared_alike_in_each_request():
+    def find(limit: int | None = None, tags: list[str] = ()) -> dict:
+        """Find things."""
+
+    def requests(hooks):
+        client = client_for(script := Script("a", "b"))
+        for _ in range(2):
+            ask(wrap(client, hooks) if hooks else client, tools=[find, {"google_search": {}}, add])
+        return script.requests
+
+    assert requests(PASSING) == requests(None)
+
+
 def test_a_stream_keeps_signatures_and_usage_and_a_chat_stores_them():
     events = [body({"text": "Thr"}), body({"text": "ee.", "thoughtSignature": "c2ln"})]
     script = Script(Reply(events=[*events, body(finishReason="STOP") | ENDING]))
