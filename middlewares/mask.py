@@ -28,7 +28,7 @@ from middlewares.pii.placeholders import (
     value_of,
 )
 from middlewares.pii.reading import read
-from middlewares.pii.rewriting import Editor, Memo, label, unhurried
+from middlewares.pii.rewriting import Editor, label, message_memo, unhurried
 from pipeline import (
     Append,
     Context,
@@ -67,7 +67,7 @@ def mask(
         allow: Values that the model may see, or patterns such as "*@example.com".
     """
     find = finder(kinds, patterns, detectors, allow)
-    memo = Memo()
+    memo = message_memo()
     in_briefing = lru_cache(maxsize=512)(find.spans)  # Sessions share instructions and tools.
 
     @streaming
@@ -85,19 +85,14 @@ def mask(
             ctx, (brief,) = await session.masked(ctx, [briefing], in_briefing)
             session.briefed = briefing, brief
 
-        done = memo.recall(request.messages)
-        if done is None or done.session is not session:
-            done = _Masked(session, (), frozenset())
-        rest = request.messages[len(done.content) :]
-        works: list[Any] = [memo.of(message).get("masked") for message in rest]
+        seen = session.seen.part_of(request.messages)
+        rest = request.messages[len(seen.history) :]
+        works: list[Any] = [memo(message).get("masked") for message in rest]
         if new := [at for at, work in enumerate(works) if not work or work.session is not session]:
             ctx, fresh = await session.masked(ctx, [rest[at] for at in new], find.spans)
             for at, work in zip(new, fresh, strict=True):
-                works[at] = memo.of(rest[at])["masked"] = work
-        messages = (*done.content, *(work.content for work in works))
-        added = frozenset[str]().union(*(work.used for work in works))
-        used = done.used if added <= done.used else done.used | added
-        memo.keep(request.messages, _Masked(session, messages, used))
+                works[at] = memo(rest[at])["masked"] = work
+        session.seen = _, messages, _, used = seen.extended(request.messages, works)
 
         instructions, tools = brief.content
         request = evolve(request, messages=messages, instructions=instructions, tools=tools)
@@ -125,11 +120,39 @@ class _Masked(NamedTuple):
     used: frozenset[str]  # The placeholders in it, and anything that is spelt like one.
 
 
+class _Seen(NamedTuple):
+    """The history of the last call. The next call need not even visit what the two share."""
+
+    history: tuple[Message, ...] = ()
+    masked: tuple[Message, ...] = ()
+    uses: tuple[frozenset[str], ...] = ()  # Of each message.
+    used: frozenset[str] = frozenset()
+
+    def part_of(self, history: tuple[Message, ...]) -> "_Seen":
+        """As much of this as the history starts with, which may have lost its oldest messages."""
+        start = next((at for at, old in enumerate(self.history) if (old,) == history[:1]), 0)
+        kept = self.history[start:]
+        if kept != history[: len(kept)]:
+            return _Seen()
+        if not start:
+            return self
+        uses = self.uses[start:]
+        return _Seen(kept, self.masked[start:], uses, frozenset[str]().union(*uses))
+
+    def extended(self, history: tuple[Message, ...], works: Sequence[_Masked]) -> "_Seen":
+        uses = [work.used for work in works]
+        masked = (*self.masked, *(work.content for work in works))
+        is_new = not all(map(self.used.issuperset, uses))
+        used = self.used.union(*uses) if is_new else self.used
+        return _Seen(history, masked, (*self.uses, *uses), used)
+
+
 class _Session:
     """One mask's work for one session. It is kept on the messages, and freed with them."""
 
     def __init__(self, key: object, find: Finder) -> None:
         self.key, self.vault, self._find = key, Vault(), find
+        self.seen = _Seen()
         self.briefed = _Briefing("", ()), _Masked(self, ("", ()), frozenset())
 
     async def masked(
@@ -222,10 +245,15 @@ class _Session:
         return editor.message(content) if isinstance(content, Message) else editor.part(content)
 
 
-def _session(ctx: Context, messages: Sequence[Message], memo: Memo, find: Finder) -> _Session:
+def _session(
+    ctx: Context,
+    messages: Sequence[Message],
+    memo: Callable[[Message], dict[str, Any]],
+    find: Finder,
+) -> _Session:
     """The work that earlier calls left on these messages, if it is this session's."""
     key, log = (ctx.app, ctx.user_id, ctx.session_id, ctx.rehearsal), ctx.state.get(LOG, ())
-    works = (memo.of(message).get("masked") for message in reversed(messages))
+    works = (memo(message).get("masked") for message in reversed(messages))
     session: _Session | None = next((work.session for work in works if work), None)
     if session is None or session.key != key or not session.vault.leads_to(log):
         session = _Session(key, find)

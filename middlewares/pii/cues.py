@@ -35,17 +35,17 @@ _NOUNS = {
         order orders invoice invoices ticket tickets reference ref sku skus serial sn tracking
         parcel shipment label booking reservation case confirmation transaction txn receipt po rma
         id ids uid uuid guid pid isbn issn ean upc gtin asin barcode doi pmid imei iccid part parts
-        pn mpn item items model product article catalog catalogue lot batch policy claim patent
+        pn mpn item model product article catalog catalogue lot batch policy claim patent
         license licence passport routing zip postcode timestamp ts time date epoch checksum crc hash
         commit index total amount balance price cost revenue salary quantity qty npi mrn ein vat ndc
         cas created updated modified expires duration size count views score seed nonce offset
-        sequence seq inode job task build run trace span incident issue bug permit docket contract
-        quote voucher coupon promo waybill awb consignment container asset meter error bytes
+        sequence seq inode build trace incident bug permit docket contract
+        quote voucher coupon promo waybill awb consignment asset meter bytes
         population latitude longitude lat lon lng coordinates dimensions range ratio
         bestellung bestellnummer rechnung rechnungsnummer pedido factura commande facture
         订单 注文""",
     "version": """
-        version versions ver v rv release released firmware kernel driver sdk chrome chromium edg
+        version versions ver rv release released firmware kernel driver sdk chrome chromium edg
         firefox safari section chapter clause paragraph figure table appendix oid upgrade upgraded
         downgrade downgraded bump bumped""",
 }
@@ -75,8 +75,11 @@ _UNITS = _words("""
 _UNSPACED = "|".join(sorted(word for word in _MEANINGS if word >= "\u3000"))
 _WORD = re.compile(rf"[a-zа-я]+|{_UNSPACED}")
 _PERSONAL_ID = re.compile(r"(?:tax|national|government|personal)[ _]?id\b")
-# As fields these are nouns, not ways to call; and "phoneNumber" is two words.
-_NO_CUE = re.compile(r"""(?:text|message)s?["'\x02]? ?[:=]|numbers?""")
+# As fields these are nouns, not ways to call; "phoneNumber" is two words; and a label that stands
+# for an earlier value, or the letters of a hash, say nothing.
+_NO_CUE = re.compile(
+    r"""(?:text|message)s?["'\x02]? ?[:=]|numbers?|\[\w+[ _](?:redacted|\d+)\]|\d[a-f]+(?![a-z])"""
+)
 # A field that has had its value says nothing of the next, unless that value is the next one's name.
 _CLOSED_FIELD = re.compile(
     r"""\b(?!(?:name|key|type|label|field|kind)\b)\w++(?:
@@ -97,7 +100,7 @@ SECRET_NAME = (
 )
 _PERSONAL_WORD = re.compile(r"pass|pwd|key|token|secret|tax|national|government|personal")
 _SECRET_FIELD = re.compile(
-    rf"(?:{SECRET_NAME})(?:s|[\W_]*(?:value|default|confirm|confirmation|examples?|\d))?\W*\Z"
+    rf"(?:{SECRET_NAME})(?:(?<!token)s|[\W_]*(?:value|default|confirm|confirmation|examples?|\d))?\W*\Z"
 )
 
 
@@ -134,7 +137,7 @@ def cue_before(text: str, start: int) -> Cue:
         kind = _kind_of(word)
         if kind in LOOK_ALIKES:
             # "Order no. ..." explains a number away, and "your order at ..." does not.
-            if word == words[0] or word not in ("time", "date", "issue", "error", "job"):
+            if word == words[0] or word not in ("time", "date"):
                 return Cue(kind, word == words[0] or said.rstrip("\"'\x02: ").endswith("_at"))
         elif kind:
             return Cue(kind, distance == 0)

@@ -24,12 +24,13 @@ from middlewares.pii.reading import (
     uncoloured,
 )
 from middlewares.pii.rules import CONTEXT, candidates, may_have_cells, undecided_from
-from middlewares.pii.secrets import is_secret
+from middlewares.pii.secrets import has_secret_name, is_secret
 from middlewares.pii.structure import JsonCursor, Tables
 
 KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "secret")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_PLAIN_WORDS = re.compile(r"((?:[A-Za-z.,;!?'-]{0,18}+ )*+)([A-Za-z.,;!?'-]{0,18}+)")
 _DIGITS = "0123456789.+-"
 _ALWAYS_SEARCH_BELOW = 512
 
@@ -156,7 +157,7 @@ def both_ways(
     """What a search finds in the text as it was typed, and in what that means."""
     spans = list(search(text, start))
     if reading.typed:
-        found = search(reading.text.replace(INNER_QUOTE, '"'), reading.index(start))
+        found = search(reading.text.replace(INNER_QUOTE, '"'), reading.position(start))
         spans += [Span(reading.start(at.start), reading.end(at.end), at.kind) for at in found]
     return spans
 
@@ -184,14 +185,35 @@ class StreamSearch:
         if self._wait > 0:
             return "", []
         text, start = self._context + "".join(self._held), len(self._context)
+        plain = _PLAIN_WORDS.fullmatch(text, start)
+        if plain and self._is_quiet(text):
+            # Most of a stream is words that no rule looks at, and all but the last can go.
+            self._tables = self._tables.after_words(plain[1])
+            self._cursor.advance(plain[1])
+            self._context, self._held = text[: plain.end(1)], [plain[2]]
+            return plain[1], []
+        return self._search(text, start)
+
+    def _is_quiet(self, text: str) -> bool:
+        is_busy = self._tables.header or self.find.patterns or self.find.detectors
+        if is_busy or len(text) > _ALWAYS_SEARCH_BELOW:
+            return False
+        folded = fold(read(text)).text
+        return not (has_secret_name(folded) or "--" in folded)
+
+    def _search(self, text: str, start: int) -> tuple[str, list[Hit]]:
         reading = read(text, nested=self._nested, unfinished=True)
         # A carriage return may be half of a line ending.
         folded = fold(reading._replace(text=reading.text.removesuffix("\r")))
-        first = min(folded.index(start), len(folded.text))
+        first = min(folded.position(start), len(folded.text))
         found = candidates(folded.text, first, self._tables.read(folded.text, first)[0])
         custom = self.find.custom(text, reading, start)
-        cut = min(undecided_from(folded.text, found), folded.index(max(0, len(text) - self.hold)))
-        stretches = [(folded.index(span.start), folded.index(span.end) + 1) for span in custom]
+        cut = min(
+            undecided_from(folded.text, found), folded.position(max(0, len(text) - self.hold))
+        )
+        stretches = [
+            (folded.position(span.start), folded.position(span.end) + 1) for span in custom
+        ]
         for opening, end in sorted([*stretches, *(it[:2] for it in found)], reverse=True):
             if opening < cut < end:
                 cut = opening
@@ -207,7 +229,7 @@ class StreamSearch:
                 if start < span.end <= stop
             ]
             self._tables = self._tables.read(folded.text[:cut], first)[1]
-        context = folded.start(max(0, folded.index(max(0, stop - self.hold)) - CONTEXT))
+        context = folded.start(max(0, folded.position(max(0, stop - self.hold)) - CONTEXT))
         context = min(context, stop)
         self._nested = self._nested or NESTED_KEY in text[: context + 2]
         self._context, self._held = text[context:stop], [text[stop:]]

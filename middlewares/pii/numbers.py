@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from middlewares.pii.cues import LOOK_ALIKES, Cue, cue_around, cue_before
+from middlewares.pii.cues import Cue, cue_around, cue_before
 from middlewares.pii.reading import outline
 
 Candidate = tuple[int, int, str]
 """Start, end and kind in folded text. With no kind, a stretch that a rule is looking at."""
 
+UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_UUID = re.compile(UUID)
 _SHAPES = bytes.maketrans(b"0123456789+()./ \t-", b"000000000000......")
 # A short run matters only at the end of a stream, where it may grow.
 _RUN = re.compile(rb"0(?:[0.]{6,}+|[0.]*+(?!.{96}))", re.DOTALL)
@@ -42,6 +44,7 @@ _NOT_A_PHONE = re.compile(
 )
 _GROUPED_ABROAD = re.compile(r"\+\d{1,3}[ -][\d() -]{7,16}")
 _IN_A_HASH = re.compile(r"\d[a-z]+\Z")
+_DATED_NAME = re.compile(r"(?:(?<=[a-z])\+|(?<=[a-z][_-]))20[012]\d[01]\d[0-3]\d(?!\d)")
 _IS_SSN = re.compile(_SSN)
 _IS_DATE = re.compile(_DATE)
 _NOT_DIGITS = re.compile(r"\D+")
@@ -76,6 +79,12 @@ def numbers(text: str, start: int, stop: int) -> Iterator[Candidate]:
                 yield from _judged(text, first, at)
 
 
+def in_uuid(text: str, start: int, end: int) -> bool:
+    """Whether this stretch is part of a UUID."""
+    uuid = _UUID.search(text, max(0, end - 36), start + 36)
+    return uuid is not None and uuid.start() <= start and end <= uuid.end()
+
+
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     """Leave out groups that belong to a neighbour, as in "b12 ...", "... 5pm" and "+44... 24"."""
     if "+" in text[start : start + 2]:
@@ -102,13 +111,15 @@ def _judged(text: str, start: int, end: int) -> Iterator[Candidate]:
     if value.endswith(".0") and value[:-2].isdigit():  # A column with gaps is saved as floats.
         value = value[:-2]
     digits = _digits(value)
-    if len(digits) < 7 or _IS_DATE.fullmatch(value):
+    if len(digits) < 7 or _IS_DATE.fullmatch(value) or _DATED_NAME.match(text, start):
         return
     speaks_for_itself = value[0] == "+" and _GROUPED_ABROAD.fullmatch(value)
     cue = Cue("", False) if speaks_for_itself else cue_around(text, start, end)
     kind = _kind(value.replace("  ", " "), digits, cue)
     glued = value[0].isdigit() and (_GLUED_BEFORE.match(text, start) or _glued_after(text, end))
     in_a_hash = glued and _IN_A_HASH.search(text, max(0, start - 8), start)
+    if kind and in_uuid(text, start, end):
+        return
     if kind and (not glued or (cue == (kind, True) and not in_a_hash)):
         extension = _EXTENSION.match(text, end) if kind == "phone" else None
         yield start, extension.end() if extension else end, kind
@@ -127,7 +138,8 @@ def _kind(value: str, digits: str, cue: Cue) -> str:
             return "phone"
         return "phone" if _could_be_dialled(value) else ""  # Or else it is a signed number.
     unmistakable = "(" in value or (_GROUPED_CARD.match(value) and _is_card(digits))
-    if cue.adjacent and cue.kind in LOOK_ALIKES and not unmistakable:
+    explained = cue.kind == "other" or (cue.kind == "version" and "-" not in value)
+    if cue.adjacent and explained and not unmistakable:
         return ""
     if 12 <= len(digits) <= 19 and _CARD_SHAPE.fullmatch(value):
         named = cue.kind == "card" and (cue.adjacent or len(digits) == 16 or _luhn(digits))

@@ -34,6 +34,7 @@ _ESCAPE = rf"""
 _UNFINISHED = rf"""
     \x1b[\[(]?[0-9;:?]{{0,40}}\Z() | \\\\?(?:u001[bB]|x1[bB]|033|e)[\[(]?[0-9;:?]{{0,40}}\Z()
   | \\\\?(?:u[dD][89abAB]{_HEX}{{2}}\\{{0,2}})?(?:u{_HEX}{{0,3}}|x{_HEX}?|03?|N)?\Z() | ＼\Z()
+  | \\{{3}}\Z()
   | \*\*{{0,2}}\Z() | ~~?\Z() | &\#?[0-9a-zA-Z]{{0,7}}\Z() | </?[a-z]{{0,6}}\Z()"""
 _FORMATTING = re.compile(f"{_COLOUR}|{_EMPHASIS}", re.VERBOSE)
 _COLOURS = re.compile(_COLOUR, re.VERBOSE)
@@ -41,7 +42,7 @@ _MARKUP = {
     (nested, unfinished): re.compile(
         "|".join([_UNFINISHED] * unfinished + [_COLOUR, _EMPHASIS, *doubled, _ESCAPE]), re.VERBOSE
     )
-    for nested, doubled in [(False, []), (True, [r"\\\\[nrt]"])]
+    for nested, doubled in [(False, []), (True, [r'\\\\(?:[nrt]|\\")'])]
     for unfinished in (False, True)
 }
 _UNDERLINE = re.compile(r"\*+|~+")
@@ -69,9 +70,9 @@ class Reading(NamedTuple):
         index = self.typed[count][1] if escaped else last + 1
         return self.source.end(index) if self.source else index
 
-    def index(self, offset: int) -> int:
+    def position(self, offset: int) -> int:
         """Where a typed offset falls in `text`."""
-        offset = self.source.index(offset) if self.source else offset
+        offset = self.source.position(offset) if self.source else offset
         if not self.typed:
             return offset
         count = bisect_right(self.typed, offset, key=lambda stretch: stretch[1])

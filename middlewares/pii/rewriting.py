@@ -81,11 +81,11 @@ class Editor:
             changes = {"value": self.data(part.value), "media": tuple(map(self.part, part.media))}
         else:
             return part
-        if part.provider and self.is_copy:
-            holder = Message("tool", (), provider=part.provider)
+        if self.is_copy and (provider := getattr(part, "provider", None)):
+            holder = Message("tool", (), provider=provider)
             changes["provider"] = holder.without_copies(self.is_copy).provider
         same = all(getattr(part, name) == value for name, value in changes.items())
-        return part if same else cast(P, evolve(part, **changes))
+        return part if same else cast(P, evolve(cast(Any, part), **changes))
 
     def tool(self, tool: Tool) -> Tool:
         """Edit what a model is told of a tool."""
@@ -211,6 +211,8 @@ def _is_header(row: Any) -> bool:
     if not (isinstance(row, list) and 1 < len(row) <= 500):
         return False
     plain = all(isinstance(name, str) and _NAME.fullmatch(name) for name in row)
+    if plain and len(row) == 2 and label_of(row[0].lower()) in ("password", "secret"):
+        return False  # A name and its value.
     return plain and any(label_of(name.lower()) for name in row)
 
 
@@ -240,29 +242,10 @@ async def unhurried(work: Callable[[], T], content: Iterable[object]) -> T:
     return work() if size < _BRIEF else await asyncio.to_thread(work)
 
 
-class Memo:
-    """One layer's work on single messages, and on the history as its last call saw it.
-
-    The first survives an outer layer that trims or edits the history. The second saves even
-    visiting the old messages.
-    """
-
-    def __init__(self) -> None:
-        self._place = incremental(lambda _, __: {}, dict[str, Any]())
-
-    def of(self, message: Message) -> dict[str, Any]:
-        """A place for work on this message, for as long as it lives."""
-        return self._place((message,))
-
-    def recall(self, history: tuple[Message, ...]) -> Any:
-        """The work that was kept for a history which this one extends, or `None`."""
-        earlier, work = self.of(history[0]).get("history", ((), None)) if history else ((), None)
-        return work if earlier == history[: len(earlier)] else None
-
-    def keep(self, history: tuple[Message, ...], work: Any) -> None:
-        """Keep the work on this history, in place of that on any with the same first message."""
-        if history:
-            self.of(history[0])["history"] = history, work
+def message_memo() -> Callable[[Message], dict[str, Any]]:
+    """A function that gives one layer a place for its work on a message, while that lives."""
+    place = incremental(lambda _, __: {}, dict[str, Any]())
+    return lambda message: place((message,))
 
 
 def label(hit: Hit) -> str:
@@ -274,7 +257,7 @@ class Redactor:
     """Redacts text, parts and messages. It reads each message of a history once."""
 
     def __init__(self, find: Finder) -> None:
-        self._find, self._memo = find, Memo()
+        self._find, self._memo = find, message_memo()
         self.editor = Editor(find, label, self._is_copy)
         self.text = self.editor.text
 
@@ -288,18 +271,21 @@ class Redactor:
 
     def message(self, message: Message) -> Message:
         """A message, redacted throughout."""
-        if "redacted" not in (work := self._memo.of(message)):
+        if "redacted" not in (work := self._memo(message)):
             redacted = Editor(cache(self._find), label, self._is_copy).message(message)
             work["redacted"] = None if redacted is message else redacted
         return cast(Message, work["redacted"] or message)
 
     async def history(self, history: tuple[Message, ...]) -> tuple[Message, ...]:
         """Each of the messages, redacted."""
-        done = self._memo.recall(history) or ()
+        # A history that extends the last one need not even have its old messages visited.
+        first = self._memo(history[0]) if history else {}
+        earlier, done = first.get("history", ((), ()))
+        done = done if earlier == history[: len(earlier)] else ()
         rest = history[len(done) :]
-        unread = [message for message in rest if "redacted" not in self._memo.of(message)]
+        unread = [message for message in rest if "redacted" not in self._memo(message)]
         redacted = (*done, *await unhurried(lambda: [*map(self.message, rest)], unread))
-        self._memo.keep(history, redacted)
+        first["history"] = history, redacted
         return redacted
 
     def kept(self, content: Message | ToolResult) -> Message | ToolResult:

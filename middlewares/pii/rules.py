@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from middlewares.pii.cues import LOOK_ALIKES, cue_before
-from middlewares.pii.numbers import Candidate, numbers
+from middlewares.pii.numbers import Candidate, in_uuid, numbers
 from middlewares.pii.reading import outline
 from middlewares.pii.secrets import is_secret, named_secrets, private_keys, tokens, url_passwords
 from middlewares.pii.structure import Cell, Row, json_lists
@@ -53,16 +53,20 @@ _IBAN = re.compile(r"[0-9](?<=[a-z]{2}\d)(?<![a-z0-9]{4})\d(?=((?:(?:-|  ?)?[a-z
 _SHAPES = bytes.maketrans((string.ascii_lowercase + string.digits).encode(), b"a" * 26 + b"0" * 10)
 _CHECK_DIGITS = re.compile(rb"0(?<=aa0)0")
 _CELL_VALUE = re.compile(
-    r""" *+(?:"((?:[^"\n]|"")*+)"|\x02([^\x02\n]*+)\x02|[`']([^`'\n]*+)[`']|([^\s"]++)(?=\s*$|"))"""
+    r""" *+(?:"((?:[^"\n]|"")*+)"|\x02([^\x02\n]*+)\x02|[`']([^`'\n]*+)[`']|([^\s"\x02]++)(?=\s*$|["\x02]))"""
 )
 _NOTHING = re.compile(r"\W*|n/?a|nan|null|none|yes|no|true|false")
 _FOUR_DIGITS = re.compile(r"(?:\D*+\d){4}")
+# Mostly digits, as a stretch of base64 passes the checksum one time in 97.
+_IBAN_FORM = re.compile(r"(?=(?:\D*+\d){10})(?=.*\d{4})\w{15,34}")
 _SIX_DIGITS = re.compile(r"(?:\D*+\d){6}")
 _LETTERS_AS_NUMBERS = {ord(letter): str(int(letter, 36)) for letter in string.ascii_lowercase}
-_IBAN_COUNTRIES = """
-    ad ae al at az ba be bg bh bi br by ch cr cy cz de dj dk do ee eg es fi fk fo fr gb ge gi gl gr
-    gt hn hr hu ie il iq is it jo kw kz lb lc li lt lu lv ly mc md me mk mn mr mt mu ni nl no om pk
-    pl ps pt qa ro rs ru sa sc sd se si sk sm so st sv tl tn tr ua va vg xk ye"""
+_IBAN_LENGTHS = """
+    ad24 ae23 al28 at20 az28 ba20 be16 bg22 bh22 bi27 br29 by28 ch21 cr22 cy28 cz24 de22 dj27 dk18
+    do28 ee20 eg29 es24 fi18 fk18 fo18 fr27 gb22 ge22 gi23 gl18 gr27 gt28 hn28 hr21 hu28 ie22 il23
+    iq23 is26 it27 jo30 kw30 kz20 lb28 lc32 li21 lt20 lu20 lv21 ly25 mc27 md24 me22 mk19 mn20 mr27
+    mt31 mu30 ni28 nl18 no15 om23 pk24 pl28 ps29 pt25 qa29 ro24 rs22 ru33 sa24 sc31 sd18 se24 si19
+    sk24 sm27 so23 st25 sv28 tl23 tn24 tr26 ua29 va22 vg24 xk20 ye30"""
 
 
 def candidates(text: str, start: int, rows: Sequence[Row]) -> list[Candidate]:
@@ -157,7 +161,7 @@ def _is_ipv4(match: re.Match[str]) -> bool:
         return False
     cue, small = cue_before(text, start), int(octets[0]) < 10
     pinned = _PINNED.search(text, max(0, start - 3), start)
-    small = small and len(set(octets)) > 1
+    small = small and (len(set(octets)) > 1 or text.endswith("-", 0, start))
     if cue == ("version", True) or (pinned and (small or pinned[0][-1] in "= ^~§")):
         return False
     if cue.kind == "ip" or text.endswith("//", 0, start) or _AS_ADDRESS.match(text, match.end()):
@@ -192,7 +196,7 @@ def _iban(text: str, digits: int) -> Iterator[Candidate]:
         first, end = match.start() - 2, match.end(1)
         yield first, end, ""
         if _SIX_DIGITS.match(match[1]) and (length := _iban_length(text, first, end)):
-            yield first, first + length, "iban"
+            yield first, first + length, "" if in_uuid(text, first, first + 4) else "iban"
 
 
 def _iban_length(text: str, start: int, end: int) -> int:
@@ -200,11 +204,11 @@ def _iban_length(text: str, start: int, end: int) -> int:
     value = text[start:end]
     stops = [group.end() for group in re.finditer(r"\w+", value)][::-1]
     forms = {stop: re.sub("[ -]", "", value[:stop]) for stop in stops if stop >= 15}
-    forms = {stop: form for stop, form in forms.items() if 15 <= len(form) <= 34}
-    if value[:2] in _IBAN_COUNTRIES:
-        for stop, form in forms.items():
-            if int((form[4:] + form[:4]).translate(_LETTERS_AS_NUMBERS)) % 97 == 1:
-                return stop
+    forms = {stop: form for stop, form in forms.items() if _IBAN_FORM.fullmatch(form)}
+    for stop, form in forms.items():
+        fits = f"{form[:2]}{len(form)}" in _IBAN_LENGTHS
+        if fits and int((form[4:] + form[:4]).translate(_LETTERS_AS_NUMBERS)) % 97 == 1:
+            return stop
     numeric = (stop for stop, form in forms.items() if re.fullmatch(r"\w{4,9}\d{7,}", form))
     stop = next(numeric, 0)
     return stop if stop and cue_before(text, start).kind == "iban" else 0

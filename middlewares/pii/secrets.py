@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from middlewares.pii.cues import SECRET_NAME
-from middlewares.pii.numbers import Candidate
+from middlewares.pii.numbers import UUID, Candidate
 from middlewares.pii.reading import outline
 
-_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_RANDOM = r"(?=[\w-]*?(?:[a-z0-9]{20}|\d[a-z]++\d|\d{6}))"  # Not a row of words.
+_RANDOM = r"(?=[\w-]{0,48}?(?:[a-z0-9]{20}|\d[a-z]++\d|\d{6}))"  # Not a row of words.
 _BASE64 = r"[\w+/=-]"
 
 # What follows each prefix, in the formats that their issuers publish. Text is folded to lower case.
@@ -60,7 +59,7 @@ TOKEN_FORMATS = {
     # The address of a webhook is its key.
     r"(?:services|workflows|triggers)/[a-z0-9+/]{30,}+": "hooks.slack.com/",
     r"\d{17,20}/[\w-]{40,}+": "discord.com/api/webhooks/ discordapp.com/api/webhooks/",
-    rf"{_UUID}@{_UUID}/incomingwebhook/[\w/-]++": "webhook.office.com/webhookb2/",
+    rf"{UUID}@{UUID}/incomingwebhook/[\w/-]++": "webhook.office.com/webhookb2/",
 }
 # These have their mark in the middle or at the end.
 _MARKED = re.compile(
@@ -77,6 +76,7 @@ _TOKEN_CHARS = "abcdefghijklmnopqrstuvwxyz0123456789_.~+/=:|@-"
 _SHAPES = bytes(ord("x") if chr(code) in _TOKEN_CHARS else 32 for code in range(256))
 _SHORTEST = b"x" * 19
 _ENCODED = re.compile(r"(?=(?:\D*+\d){3})(?:[a-z0-9+/]{48}|[\w-]{48})")
+_DIGEST = re.compile(r"(?:sha\d{1,3}[=:-]|h1:|base64,)[\w+/-]*\Z")
 _STAND_IN = re.compile(r"(?:^|[_-])your[_-][a-z_-]+$|[_-]here$")
 
 _QUOTE = "[\"'`\x02]"
@@ -112,7 +112,7 @@ _BARE = re.compile(rf"{_LETTER}{{0,4096}}+(?:&(?!\w{{1,24}}=){_LETTER}{{0,64}}+)
 _QUOTED = re.compile(r"""(?<=")[^"\n]{0,256}|(?<=')[^'"\n]{0,256}|(?<=\x02)[^\x02"\n]{0,256}""")
 _IN_TAG = re.compile(r"(?:(?!\]\]>)[^<\n]){0,256}+(?=(</|\]\]>)?)")
 _COOKIES = re.compile(r"""[^"'\x02\n]{0,4096}+""")
-_COOKIE = re.compile(r"(?:^|[; ])([\w.-]++)=([^\s;,]{6,}+)")
+_COOKIE = re.compile(r"(?:^|[; ])([\w.-]++)=([^\s;,\[]{6,}+)")
 _SESSION = re.compile(r"sess|sid$|token|auth|jwt|csrf|xsrf|key|remember|login")
 _VALUE_FIRST = re.compile(
     r""":(?<=value(["'\x02]):) ?\1([^"'\x02\n]{0,256}+)"""
@@ -127,7 +127,7 @@ _REFERENCE = re.compile(
 _VARIABLE = re.compile(
     r"""(?:self|cls|this|args|opts|options|os|env|process|config|conf|cfg|settings|var)\.[\w.]+
       | [a-z_]\w*_(?:pass(?:wd|word)|secret|token|key)(?:_[a-z]+)*\d? | pass(?:wd|word)_[a-z_]+\d?
-      | \w+\.[\w.]*(?:pass|secret|token|key)\w*""",
+      | [a-z]+\d*privatekey\w* | \w+\.[\w.]*(?:pass|secret|token|key)\w*""",
     re.VERBOSE,
 )
 _KEYWORD = re.compile(r"pass\w*|secret|n(?:one|ull)|true|false|undefined|required|string|.*[.*].*")
@@ -173,7 +173,7 @@ def tokens(text: str, start: int) -> Iterator[Candidate]:
         openings, formats = _formats()
         while opening := openings.search(text, at, end):
             first, at = opening.span()
-            if first >= 48 and text[first - 1] in "+/_-" and _ENCODED.match(text, first - 48):
+            if _is_encoded(text, first):
                 continue  # Encoded bytes spell any prefix sooner or later.
             yield first, min(end, first + 8192), ""
             fitting = [pattern for prefixes, pattern in formats if text.startswith(prefixes, first)]
@@ -181,6 +181,18 @@ def tokens(text: str, start: int) -> Iterator[Candidate]:
             if token := max((match[0] for match in found if match), key=len, default=""):
                 at = first + len(token)
                 yield first, at, "" if _STAND_IN.search(token) else "secret"
+
+
+def _is_encoded(text: str, at: int) -> bool:
+    if at == 0 or text[at - 1] not in "+/_-=:":
+        return False
+    in_a_blob = at >= 48 and _ENCODED.match(text, at - 48, at)
+    return bool(in_a_blob or _DIGEST.search(text, max(0, at - 64), at))
+
+
+def has_secret_name(text: str) -> bool:
+    """A quick test of folded text, which is true if any word in it could name a secret."""
+    return any(words.search(text) for words in _NAME_WORDS)
 
 
 def named_secrets(text: str, start: int) -> Iterator[Candidate]:
@@ -210,11 +222,10 @@ def _given_for(name: re.Match[str]) -> Iterator[Candidate]:
         return
     at = assignment.end() if assignment else name.end() + 1
     if assignment and assignment["tag"]:
-        value = _IN_TAG.match(text, at)
-        if value:
-            yield at - 1, value.end() + 2, ""
-            if value[1] and is_secret(value[0].strip(), label):
-                yield at, at + len(value[0].rstrip()), "secret"
+        if content := _IN_TAG.match(text, at):
+            yield at - 1, content.end() + 2, ""
+            if content[1] and is_secret(content[0].strip(), label):
+                yield at, at + len(content[0].rstrip()), "secret"
         return
     quoted = text[at : at + 1] in ('"', "'", "`", "\x02")
     first, at = at, at + quoted
@@ -234,7 +245,7 @@ def _given_for(name: re.Match[str]) -> Iterator[Candidate]:
     else:
         value = value.rstrip(".\\")
     if scheme and scheme[0].startswith("basic"):
-        real = len(value) >= 8 and len(value) % 4 == 0 and re.fullmatch(r"[a-z0-9+/]+=*", value)
+        real = len(value) % 4 == 0 and bool(re.fullmatch(r"[a-z0-9+/]{6,}=*", value))
     else:
         real = len(value) >= 6 and is_secret(value, label)
         real = real and (quoted or _is_literal(text, at, value))

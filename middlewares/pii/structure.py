@@ -17,7 +17,7 @@ _HEADER = re.compile(
          | [\[{]["\x02][^\n]*+)(?=\n)""",
     re.VERBOSE,
 )
-_STRING_OPENING = re.compile(r'.*(?:^|[:\[] ?)"')
+_STRING_OPENING = {quote: re.compile(rf".*(?:^|[:\[] ?){quote}") for quote in '"\x02'}
 _NO_NAME = re.compile(r"\d(?:\d{4}|\d\d[ .-]\d|,\d{3})|[@=]")
 _SAVED = re.compile(r"[\t|]|[,;]\S")  # By a program, which puts no space after a separator.
 _WORDY = re.compile(r"[^\W_]")
@@ -60,6 +60,10 @@ class Tables(NamedTuple):
     header: Header | None = None
     lines: str = "\n"
 
+    def after_words(self, words: str) -> "Tables":
+        """The place after more of a line that is in no table."""
+        return Tables(None, (self.lines + words.lower())[: 2 * _LONGEST_HEADER + 4])
+
     def read(self, text: str, start: int) -> tuple[list[Row], "Tables"]:
         """The rows in the folded text from `start` on, and the place that is reached at its end."""
         header, rows = self.header, list[Row]()
@@ -94,8 +98,9 @@ def _header(text: str, start: int, end: int) -> Header | None:
     line = text[start:end]
     if len(line) > _LONGEST_HEADER:
         return None
-    if line.count('"') % 2 and (opening := _STRING_OPENING.match(line)):  # In a JSON string.
-        line = line[opening.end() :]
+    for quote, pattern in _STRING_OPENING.items():  # The table may be in a JSON string.
+        if line.count(quote) % 2 and (opening := pattern.match(line)):
+            line = line[opening.end() :]
     if not (any(map(may_be_personal, line.split())) or _SAVED.search(line)):
         return None
     if _NO_NAME.search(line):
@@ -111,7 +116,8 @@ def _header(text: str, start: int, end: int) -> Header | None:
     typed = separator in ("", "  ") or (separator in ",;" and f"{separator} " in line)
     # Any word passes for a password, so a line of code or a row of another table must not qualify.
     listed = separator and sum(map(bool, before.strip().split(separator))) >= sum(map(bool, names))
-    if not separator or listed or re.search(r"[(){}\[\]:]|, *$", line):
+    is_code = re.search(r"[(){}\[\]:.\"']|,$" if typed else r"\w\(|[{}\[\]]", line)
+    if not separator or listed or is_code or (typed and len(line.split()) > 2 * len(names)):
         labels = [label if label not in ("password", "secret") else "" for label in labels]
     telling = {*NUMBERS, "password", "secret", *(() if typed else ("ip", *LOOK_ALIKES))}
     return None if telling.isdisjoint(labels) else Header(line, separator, tuple(labels))
@@ -151,11 +157,15 @@ def _cells(text: str, at: int, header: Header) -> list[tuple[int, int]] | None:
         numbers = _NUMBERS_ONLY.match(text, at)
         return [numbers.span()] if numbers else None
     cells = _split(text, at, separator)
+    if separator == "  " and len(cells) > 1 and cells[0][0] == cells[0][1]:
+        del cells[0]  # The row is indented.
     line = text[at : cells[-1][1]]
     if header.line[0] == "|" and line.strip()[:1] not in "|+-├└":
         return None
     if len(cells) != len(header.labels) and at + len(line) < len(text):
         if len(cells) == 1 and _WORDY.search(line) and re.search(r".{40}|[.:!?] *$", line):
+            return None
+        if separator == "  " and len(cells) == 1 and _WORDY.search(line):
             return None
         if separator in ",;" and f"{separator} " in line and line.rstrip().endswith("."):
             return None
@@ -164,8 +174,8 @@ def _cells(text: str, at: int, header: Header) -> list[tuple[int, int]] | None:
 
 def _labelled(text: str, cells: list[tuple[int, int]], header: Header, shift: int) -> list[Cell]:
     labels: Sequence[str] = header.labels
-    if header.separator == "  ":  # Rows may be indented, or numbered as a data frame's are.
-        labels = [""] * (len(cells) - len(labels)) + [*labels]
+    if header.separator == "  " and len(cells) == len(labels) + 1:  # A data frame numbers its rows.
+        labels = ["", *labels]
     if len(cells) > len(labels):  # A stray separator has moved some cells along.
         labels = [label if label in NUMBERS else "" for label in labels] + [""] * len(cells)
     elif len(cells) < len(labels) and header.separator != "\t":
@@ -183,16 +193,17 @@ def json_lists(text: str, start: int) -> Iterator[Row]:
     for found in _LIST.finditer(text, max(0, start - 4)):
         name = re.split("[\"'\x02]", text[max(0, found.start() - 40) : found.start() - 1])[-1]
         if found.start(1) >= start and (label := label_of(name)) in NUMBERS:
-            items = re.compile("[^,]+").finditer(text, *found.span(1))
-            yield Row(*found.span(1), [Cell(*item.span(), label) for item in items])
+            numbers = re.compile("[^,]+").finditer(text, *found.span(1))
+            yield Row(*found.span(1), [Cell(*item.span(), label) for item in numbers])
     labels: list[str] = []
     first = reach = 0
     for array in _ARRAY.finditer(text, start):
         if array.start() > reach:
             labels = []
         if labels:
-            items = _ITEM.finditer(text, *array.span(1))
-            cells = [Cell(*item.span(1), label) for item, label in zip(items, labels, strict=False)]
+            items = [item.span(1) for item in _ITEM.finditer(text, *array.span(1)) if item[0]]
+            pairs = zip(items, labels, strict=True) if len(items) == len(labels) else ()
+            cells = [Cell(*item, label) for item, label in pairs]
             reach = array.end() + _BETWEEN_ARRAYS
             yield Row(first, reach, cells)
         elif array[1].lstrip()[:1] in "\"'\x02":

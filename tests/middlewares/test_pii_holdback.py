@@ -59,6 +59,11 @@ def test_one_character_at_a_time_gives_the_unstreamed_text(text):
     assert "".join(streamed(text)) == whole(text)
 
 
+def test_redacting_again_changes_nothing():
+    for text in map(whole, TEXTS):
+        assert whole(text) == text
+
+
 def test_any_split_of_any_text_gives_the_unstreamed_text():
     rng = random.Random(0)
     for _ in range(500):
