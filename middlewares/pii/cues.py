@@ -78,7 +78,8 @@ _PERSONAL_ID = re.compile(r"(?:tax|national|government|personal)[ _]?id\b")
 # As fields these are nouns, not ways to call; "phoneNumber" is two words; and a label that stands
 # for an earlier value, or the letters of a hash, say nothing.
 _NO_CUE = re.compile(
-    r"""(?:text|message)s?["'\x02]? ?[:=]|numbers?|\[\w+[ _](?:redacted|\d+)\]|\d[a-f]+(?![a-z])"""
+    r"""(?:text|message)s?["'\x02]? ?[:=]|numbers?|\[\w+[ _](?:redacted|\d+)\]"""
+    r"|\d[a-f]+(?![a-z])|cc(?=\d+[a-f])"
 )
 # A field that has had its value says nothing of the next, unless that value is the next one's name.
 _CLOSED_FIELD = re.compile(

@@ -198,13 +198,13 @@ def outline(text: str, table: bytes | None) -> bytes:
 def attached_text(media: Media) -> tuple[str, str]:
     """A file's text, and the encoding that gives its bytes back. One that is not text has none."""
     data, kind = media.data, media.mime_type.strip().lower()
-    if _BINARY.match(kind):
+    marked = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(data[:2])
+    # Browsers give a CSV file any type, so the bytes have a say.
+    looks_binary = data.startswith(b"%PDF") or (b"\0" in data and not marked)
+    if _BINARY.match(kind) or (looks_binary and not kind.startswith("text/")):
         return "", "utf-8"
-    marks = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
     declared = re.findall(r"""charset=["']?([\w-]+)""", kind)
-    for encoding in filter(None, [marks.get(data[:2]), *declared, "utf-8"]):
+    for encoding in filter(None, [marked, *declared, "utf-8"]):
         with suppress(LookupError, UnicodeError):
             return data.decode(encoding), encoding
-    # Spreadsheets save in a legacy encoding, and browsers give their CSV files any type.
-    is_text = kind.startswith("text/") or b"\0" not in data
-    return data.decode("latin-1") if is_text else "", "latin-1"
+    return data.decode("latin-1"), "latin-1"  # Spreadsheets save in a legacy encoding.

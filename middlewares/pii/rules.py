@@ -53,7 +53,8 @@ _IBAN = re.compile(r"[0-9](?<=[a-z]{2}\d)(?<![a-z0-9]{4})\d(?=((?:(?:-|  ?)?[a-z
 _SHAPES = bytes.maketrans((string.ascii_lowercase + string.digits).encode(), b"a" * 26 + b"0" * 10)
 _CHECK_DIGITS = re.compile(rb"0(?<=aa0)0")
 _CELL_VALUE = re.compile(
-    r""" *+(?:"((?:[^"\n]|"")*+)"|\x02([^\x02\n]*+)\x02|[`']([^`'\n]*+)[`']|([^\s"\x02]++)(?=\s*$|["\x02]))"""
+    r""" *+(?:"((?:[^"\n]|"")*+)"|\x02([^\x02\n]*+)\x02|[`']([^`'\n]*+)[`']"""
+    r"""|([^\s"\x02]++)(?=\s*$|["\x02]))"""
 )
 _NOTHING = re.compile(r"\W*|n/?a|nan|null|none|yes|no|true|false")
 _FOUR_DIGITS = re.compile(r"(?:\D*+\d){4}")

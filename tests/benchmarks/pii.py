@@ -82,10 +82,10 @@ def machine_written(rounds=10_000):
         noise = rng.randbytes(64)
         version = ".".join(str(rng.randrange(top)) for top in (9, 30, 9, 5))
         yield f'"integrity": "sha512-{base64.b64encode(noise).decode()}",'
-        yield f'url = "https://example.org/{noise[:30].hex()}/pkg-{version}.tar.gz", size = {number}'
+        yield f'url = "https://a.org/{noise[:30].hex()}/pkg-{version}.tar.gz", size = {number}'
         yield f"example.org/net v0.0.0-20210226172049 h1:{base64.b64encode(noise[:32]).decode()}"
         yield (
-            f"2024-06-10 14:32:07,123 INFO call {uuid.UUID(bytes=noise[:16])} took {rng.random()} s "
+            f"2024-06-10 14:32:07,123 call {uuid.UUID(bytes=noise[:16])} took {rng.random()} s "
             f"trace={noise[16:32].hex()} at {1718035200 + number}.{number} n={rng.getrandbits(63)}"
         )
 

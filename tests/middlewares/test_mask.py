@@ -240,6 +240,15 @@ def test_a_history_that_was_edited_trimmed_or_branched_is_masked_as_it_stands():
         assert seen.result.unwrap().text == ("b@b.io" if b in history else "[EMAIL_2]")
 
 
+def test_a_value_that_slid_out_of_the_window_is_not_restored():
+    layer, ctx = mask().model, context()
+    a, b, c = (Message.user(f"{name}@b.io") for name in "abc")
+    probe(layer, ModelRequest([a, b]), ctx=ctx)
+    seen = probe(layer, ModelRequest([b, c]), "[EMAIL_1] [EMAIL_2] [EMAIL_3]", ctx=ctx)
+    assert [message.text for message in seen.reached[0].messages] == ["[EMAIL_2]", "[EMAIL_3]"]
+    assert seen.result.unwrap().text == "[EMAIL_1] b@b.io c@b.io"
+
+
 @pytest.mark.local_model
 def test_the_manuals_example_masks_names_with_a_real_ner_model():
     pytest.importorskip("transformers")
