@@ -116,7 +116,7 @@ class Conversation:
             return outcome.result
         message = outcome.value.message
         if not message.tool_calls:
-            turn.journal.note(path, message)
+            turn.journal.note(path, self.ctx.redacted(message))
         elif message.text or self.ctx.redactions:
             return await drafts.keep(turn, self.ctx, path, message, agent.name, outcome.site.key)
         else:

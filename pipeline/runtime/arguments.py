@@ -46,7 +46,7 @@ def settle(call: ToolCall, tool: Tool | None, pinned: Mapping[str, Any] = EMPTY)
         problem = ToolError(f"The tool {tool.name} failed.", cause=error)
         return FinalCall(call, tool, given, problem=problem)
     if pinned and (moved := _moved(final.args, given, pinned)):
-        return settle(evolve(call, args={**given, **moved}), tool)
+        return settle(evolve(call, args={**given, **moved}), tool)._replace(given=given)
     return FinalCall(final, tool, given, typed)
 
 

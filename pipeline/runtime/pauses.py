@@ -39,7 +39,7 @@ class PausedCall:
     pending: Pending | None = None
     decisions: tuple[Decided, ...] = ()
     asked: str = ""  # A digest of the tool call as the model made it. "" stands for any.
-    args: Mapping[str, Any] = EMPTY  # As they were settled, so that each default keeps its value.
+    args: Mapping[str, Any] = EMPTY  # Those that were left to their defaults, which must not move.
     held: tuple[str, Message | ToolResult] | None = None
     call_id: str = ""  # Only in place of the one that the call's path would give.
 
@@ -173,10 +173,14 @@ def suspended(
         pending,
         tuple(site.decisions),
         digest(asked) if asked else "",
-        final.call.args if final else EMPTY,
+        _defaults(final) if final else EMPTY,
         held,
         site.call_id,
     )
+
+
+def _defaults(final: FinalCall) -> Mapping[str, Any]:
+    return {key: value for key, value in final.call.args.items() if final.given.get(key) is None}
 
 
 def held_answer(site: Site, asked: ModelRequest | ToolCall) -> Any:
