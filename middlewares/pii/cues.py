@@ -158,10 +158,11 @@ def cue_around(text: str, start: int, end: int) -> Cue:
 
 
 @lru_cache(maxsize=16_384)
-def may_be_personal(word: str) -> bool:
-    """A quick test of one word of a line, which spares most lines a closer look."""
-    kinds = map(_kind_of, _WORD.findall(_NO_CUE.sub(" ", word)))
-    return bool(_PERSONAL_WORD.search(word)) or any(kind in NUMBERS for kind in kinds)
+def kinds_in(word: str) -> frozenset[str]:
+    """What a label with this word in it could name. It spares most lines a closer look."""
+    kinds = {_kind_of(part) for part in _WORD.findall(_NO_CUE.sub(" ", word))}
+    kinds.update(["secret"] if _PERSONAL_WORD.search(word) else [])
+    return frozenset(kinds - {""})
 
 
 @lru_cache(maxsize=4096)

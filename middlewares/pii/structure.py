@@ -5,21 +5,25 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from middlewares.pii.cues import LOOK_ALIKES, NUMBERS, label_of, may_be_personal
+from middlewares.pii.cues import LOOK_ALIKES, NUMBERS, kinds_in, label_of
 
 _LONGEST_HEADER = 4000
 _SEPARATORS = {"\t": r"\t", "|": r"\|", ";": ";", ",": ",", "  ": "  +"}
-# Prose has commas too, but with a space after them and long stretches between.
+# Prose has commas too, but with a space after them and long stretches between. `re` passes all but
+# one character much sooner than a class of them, so each separator has a branch of its own.
 _HEADER = re.compile(
-    r"""\n([^,;\t|\n]{0,64}+(?:[\t|]|[,;](?!\s))[^\n]*+
-         | (?:[^,;\n]{1,28}+[,;]\ )*+[^,;\n]{2,28}+(?<![.!?])
-         | \ *+[^\ \n]++(?:\ [^\ \n]++){0,2}+\ \ [^\n]*+
+    r"""\n((?=[^\t]{0,64}+\t|[^|]{0,64}+\||[^,]{0,64}+,\S|[^;]{0,64}+;\S)
+           [^,;\t|\n]{0,64}+(?:[\t|]|[,;](?!\s))[^\n]*+
+         | (?=[^,]{0,28}+,|[^;]{0,28}+;|.{0,28}+\n)
+           (?:[^,;\n]{1,28}+[,;]\ )*+[^,;\n]{2,28}+(?<![.!?])
+         | \ *+[^\ \n]++(?:\ [^\ \n]++)?+\ \ [^\n]*+
          | [\[{]["\x02][^\n]*+)(?=\n)""",
     re.VERBOSE,
 )
 _STRING_OPENING = {quote: re.compile(rf".*(?:^|[:\[] ?){quote}") for quote in '"\x02'}
 _NO_NAME = re.compile(r"\d(?:\d{4}|\d\d[ .-]\d|,\d{3})|[@=]")
 _SAVED = re.compile(r"[\t|]|[,;]\S")  # By a program, which puts no space after a separator.
+_PERSONAL = (*NUMBERS, "password", "secret")
 _WORDY = re.compile(r"[^\W_]")
 _NUMBERS_ONLY = re.compile(r"[^a-z\n]*+(?![a-z])")
 
@@ -101,7 +105,8 @@ def _header(text: str, start: int, end: int) -> Header | None:
     for quote, pattern in _STRING_OPENING.items():  # The table may be in a JSON string.
         if line.count(quote) % 2 and (opening := pattern.match(line)):
             line = line[opening.end() :]
-    if not (any(map(may_be_personal, line.split())) or _SAVED.search(line)):
+    hints = set[str]().union(*map(kinds_in, line.split()))
+    if not hints or (hints.isdisjoint(_PERSONAL) and not _SAVED.search(line)):
         return None
     if _NO_NAME.search(line):
         return None
@@ -119,14 +124,14 @@ def _header(text: str, start: int, end: int) -> Header | None:
     is_code = re.search(r"[(){}\[\]:.\"']|,$" if typed else r"\w\(|[{}\[\]]", line)
     if not separator or listed or is_code or (typed and len(line.split()) > 2 * len(names)):
         labels = [label if label not in ("password", "secret") else "" for label in labels]
-    telling = {*NUMBERS, "password", "secret", *(() if typed else ("ip", *LOOK_ALIKES))}
+    telling = {*_PERSONAL, *(() if typed else ("ip", *LOOK_ALIKES))}
     return None if telling.isdisjoint(labels) else Header(line, separator, tuple(labels))
 
 
 def _next_header(text: str, start: int, cells: list[tuple[int, int]], header: Header) -> Header:
     """A row may open a new table after a gap or a title, or if it has other columns."""
     before = _line_before(text, start)
-    personal = not {"", "ip", *LOOK_ALIKES}.issuperset(header.labels)
+    personal = any(label in _PERSONAL for label in header.labels)
     if personal and len(cells) == len(header.labels) and _WORDY.search(before):
         return header
     return _header(text, start, cells[-1][1]) or header
