@@ -264,21 +264,28 @@ class SQL:
             self.later(statement)
         for owner in sorted(set(owners)) if self.database.exclude else ():  # No deadlock.
             self.later(self.database.exclude, number=lock_number(owner))
-        with self.rolling_back():
-            yield
-            self("COMMIT")
-
-    @contextmanager
-    def rolling_back(self) -> Iterator[None]:
-        """After an error in this block, undo any transaction that is under way."""
         try:
             yield
+            self("COMMIT")
         except BaseException:
-            self._batch.clear()
-            if self._line.connection:
-                with suppress(Fault):
-                    self._exchange([("ROLLBACK", {})])
+            self._roll_back()
             raise
+
+    def at_once(self, *statements: str, **values: Any) -> Rows:
+        """A whole transaction in one round trip. It gives the rows of the last statement."""
+        for statement in (*self.database.begin, *statements, "COMMIT"):
+            self.later(statement, **values)
+        try:
+            return self.send()[-2]
+        except BaseException:
+            self._roll_back()
+            raise
+
+    def _roll_back(self) -> None:
+        self._batch.clear()
+        if self._line.connection:
+            with suppress(Fault):
+                self._exchange([("ROLLBACK", {})])
 
 
 def lock_number(owner: str) -> int:

@@ -89,7 +89,8 @@ class Postgres(Database):
         set_config('idle_in_transaction_session_timeout', '30s', TRUE)""",
     )
     exclude = "SELECT 1 FROM pg_advisory_xact_lock(0 - :number)"  # Workers have positive numbers.
-    still_held = "EXISTS (SELECT FROM hookstack_locks WHERE session = :session AND token = :token)"
+    still_held = """EXISTS (
+        SELECT FROM hookstack_locks WHERE session = :session AND token = :token FOR SHARE)"""
     has_table = "SELECT 1 FROM pg_class WHERE relname = :name AND pg_table_is_visible(oid)"
     passages = (
         """CREATE TABLE hookstack_passages (
@@ -161,28 +162,21 @@ class Postgres(Database):
             self._renewal.submit(self._renew)
         sql.connect()
         values = {"token": token, "worker": self._worker, "direct": self._direct, "term": TERM}
-        return [row[0] for row in self._write(sql, _LOCK, sorted(sessions), **values)]
+        rows = sql.at_once(_UNSYNCED, _LOCK, sessions=" ".join(sorted(sessions)), **values)
+        return [session for (session,) in rows]
 
     def unlock(self, sql: SQL, sessions: list[str], token: int) -> None:
-        self._write(sql, _UNLOCK, sessions, token=token)
+        sql.at_once(_UNSYNCED, _UNLOCK, sessions=" ".join(sessions), token=token)
 
     def tidy(self, sql: SQL) -> None:
-        self._write(sql, "DELETE FROM hookstack_locks WHERE expires < now() - interval '1h'", [])
-
-    def _write(self, sql: SQL, statement: str, sessions: list[str], **values: Any) -> Rows:
-        """A transaction of one statement, in one round trip."""
-        with sql.rolling_back():
-            for opening in (*self.begin, _UNSYNCED):
-                sql.later(opening)
-            sql.later(statement, sessions=" ".join(sessions), **values)
-            sql.later("COMMIT")
-            return sql.send()[-2]
+        sql.at_once("DELETE FROM hookstack_locks WHERE expires < now() - interval '1 hour'")
 
     def _renew(self) -> None:
         """Keep this worker's locks from lapsing, for as long as it has any."""
 
         def renew(sql: SQL) -> None:
-            self._write(sql, _RENEW, list(self.held), worker=self._worker, term=TERM)
+            sessions = " ".join(self.held.copy())
+            sql.at_once(_UNSYNCED, _RENEW, sessions=sessions, worker=self._worker, term=TERM)
 
         while True:
             time.sleep(TERM / 5)

@@ -35,6 +35,11 @@ _CLAIM = """
     WHERE session = :session AND revision = :seen AND {} RETURNING 1"""
 _NOTE = """
     INSERT INTO hookstack_journal (session, position, body) VALUES (:session, :position, :body)"""
+_NOTE_IF_HELD = """
+    INSERT INTO hookstack_journal (session, position, body)
+    SELECT session, :position, :body FROM hookstack_sessions
+    WHERE session = :session AND revision = :seen AND {}
+    ON CONFLICT (session, position) DO UPDATE SET body = excluded.body RETURNING 1"""
 _APPEND = """
     INSERT INTO hookstack_messages (session, position, revision, body, written_at)
     VALUES (:session, :position, :revision, :body, :now)"""
@@ -150,6 +155,8 @@ class SQLLease:
         self._locked: list[str] = []  # The session, from when its lock is first asked for.
         self._put_off: list[Callable[[SQL], None]] | None = None if durable else []
         self._fault: StoreError | None = None
+        self._released = False
+        self._claimed = False  # Whether the session's revision is one of ours.
 
     def try_lock(self, sql: SQL) -> bool:
         """Take the session, if no other worker has it."""
@@ -169,9 +176,15 @@ class SQLLease:
     async def write(self, steps: Sequence[Step], pause: Pause | None) -> None:
         def work(sql: SQL) -> None:
             bodies = [*map(pack, steps)]
-            with self._revising(sql, self._agent, pause):
-                for position, body in enumerate(bodies, self._steps):
-                    sql.later(_NOTE, position=position, body=body)
+            if len(bodies) == 1 and not (pause or self._pause) and self._claimed:
+                # The session's own row need not change, so this is one statement.
+                statement = _NOTE_IF_HELD.format(self._database.still_held)
+                values = {"position": self._steps, "body": bodies[0], "token": self._token}
+                self._check(sql.at_once(statement, seen=self._revision, **values))
+            else:
+                with self._revising(sql, self._agent, pause):
+                    for position, body in enumerate(bodies, self._steps):
+                        sql.later(_NOTE, position=position, body=body)
             self._steps += len(steps)
 
         if pause and self._put_off is not None:
@@ -207,6 +220,8 @@ class SQLLease:
         await self._store(work)
 
     async def _store(self, work: Callable[[SQL], None]) -> None:
+        if self._released:
+            raise Conflict("The run has ended, so it can store nothing more in its session.")
         if self._put_off is not None:
             self._put_off.append(work)
         elif self._fault:  # It is not known whether that write landed, so none can follow it.
@@ -233,15 +248,18 @@ class SQLLease:
                 seen=self._revision,
                 token=self._token,
             )
-            if not (self._locked and claimed):
-                raise Conflict(
-                    "Another worker took or changed this session while this run was out of touch "
-                    "with the database, so the run stored nothing more. Send the message again."
-                )
+            self._check(claimed)
             if pause or self._pause:
                 index_pause(sql, pause)
             yield revision
-        self._revision, self._pause = revision, pause
+        self._revision, self._pause, self._claimed = revision, pause, True
+
+    def _check(self, written: Rows) -> None:
+        if not written:
+            raise Conflict(
+                "Another worker took or changed this session while this run was out of touch with "
+                "the database, so the run stored nothing more. Send the message again."
+            )
 
     def end(self, delete: bool = False) -> Future[None]:
         """Let the next run in, once our writes are done. Nobody need wait for it."""
@@ -265,6 +283,7 @@ class SQLLease:
         self._database.forget(locked, self._token)
 
     async def release(self, *, delete: bool = False) -> None:
+        self._released = True
         if not (delete or self._database.keeps_locks) and self._database.is_done(self._key):
             self._forget()
             self._ended()
