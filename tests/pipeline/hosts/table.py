@@ -23,6 +23,9 @@ DRIVERS = {
     "adk-resumable": ("on_adk.OnAdkResumable", "google.adk"),
     "genai": ("on_genai.OnGenai", "google.genai"),
     "genai-sync": ("on_genai.OnGenaiSync", "google.genai"),
+    "pydantic-ai": ("on_pydantic_ai.OnPydanticAi", "pydantic_ai"),
+    "pydantic-ai-history": ("on_pydantic_ai.OnPydanticAiByHistory", "pydantic_ai"),
+    "pydantic-ai-store": ("on_pydantic_ai.OnPydanticAiWithStore", "pydantic_ai"),
 }
 
 

@@ -1,0 +1,166 @@
+"""Our stacks inside Pydantic AI."""
+
+from dataclasses import dataclass
+from functools import cache, wraps
+from typing import Any, NoReturn, TypeVar
+
+from pipeline import Hooks
+from pipeline.stores import Store, open_store
+from pipeline.values.extras import require
+
+require("pydantic_ai", "pydantic-ai")
+
+from pydantic_ai import Agent, RunContext
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapperCapability
+from pydantic_ai.models import Model
+from pydantic_ai.toolsets import AbstractToolset
+
+from pipeline.hosts.pydantic_ai.model import HookedModel
+from pipeline.hosts.pydantic_ai.tools import JudgedToolset, catch_up, run_output, run_tool
+from pipeline.hosts.pydantic_ai.turn import AgentTurn, Policy, caller, calling
+
+__all__ = ["wrap"]
+
+D = TypeVar("D")
+O = TypeVar("O")  # noqa: E741
+
+
+def wrap(
+    agent: AbstractAgent[D, O],
+    hooks: Hooks,
+    *,
+    store: Store | str | None = None,
+    app: str = "default",
+) -> AbstractAgent[D, O]:
+    """An agent whose model and tool calls run through `hooks`. `agent` itself is left as it is.
+
+    So do the calls of every agent that its tools run. One that was wrapped before keeps its layers,
+    inside these.
+
+    Args:
+        agent: A Pydantic AI agent.
+        hooks: Layers for the `model` and `tool` stacks.
+        store: A store or its URL, for state, artifacts and pauses. By default they are in memory,
+            and the message history has a copy of the conversation's.
+        app: Keeps one tenant's state and caches from another's.
+    """
+    if not isinstance(agent, AbstractAgent):
+        raise TypeError(f"Expected a Pydantic AI agent, not a {type(agent).__name__}.")
+    policy = Policy(hooks, app, open_store(store), durable=store is not None)
+    if isinstance(agent, HookedAgent):
+        agent, policy = agent.wrapped, policy.around(agent.policy)
+    _reach_delegates()
+    return HookedAgent(agent, policy)
+
+
+class HookedAgent(WrapperAgent[D, O]):
+    """Adds the hooks to each run, where no `override` can take them off."""
+
+    def __init__(self, wrapped: AbstractAgent[D, O], policy: Policy) -> None:
+        super().__init__(wrapped)
+        self.policy = policy
+
+    def iter(self, *args: Any, **options: Any) -> Any:
+        return super().iter(*args, **_with_hooks(self.policy, options))
+
+    async def compact_history(self, *args: Any, **options: Any) -> Any:
+        return await super().compact_history(*args, **_with_hooks(self.policy, options))
+
+    def realtime(self, *args: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError("A realtime session would skip the hooks. Use `run_stream`.")
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as `tool` and `instructions`, which only an `Agent` has."""
+        if name == "wrapped":  # It is being copied.
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+
+def _with_hooks(policy: Policy | None, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of a run, with one capability for all the hooks that it is under."""
+    others = list(options.get("capabilities") or ())
+    if others and isinstance(others[0], Hooked):
+        if policy is None:
+            return options
+        outer = others.pop(0).turn
+        turn = AgentTurn(outer.policy.around(policy), outer.parent, options)
+    elif parent := caller.get():
+        turn = AgentTurn(parent.policy.around(policy) if policy else parent.policy, parent, options)
+    elif policy:
+        turn = AgentTurn(policy, None, options)
+    else:
+        return options
+    return {**options, "capabilities": [Hooked(turn), *others]}
+
+
+@cache
+def _reach_delegates() -> None:
+    """A tool delegates by running any agent that it likes, and Pydantic AI has no hook for that.
+
+    Every run starts in `Agent.iter`. Outside a wrapped agent's calls, this changes nothing.
+    """
+    plain: Any = Agent.iter
+
+    @wraps(plain)
+    def iter(self: Agent[Any, Any], *args: Any, **options: Any) -> Any:
+        return plain(self, *args, **_with_hooks(None, options))
+
+    Agent.iter = iter  # type: ignore[method-assign]
+
+
+@dataclass(eq=False)
+class Hooked(AbstractCapability[Any]):
+    """The hooks of one run."""
+
+    turn: AgentTurn
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """So that whatever other capabilities make of a result or an error passes the layers."""
+        return CapabilityOrdering(position="outermost")
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return HookedModel(model, self.turn)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        return JudgedToolset(toolset) if self.turn.policy.hooks.tool else None
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        await self.turn.begin(ctx)
+        for name in _compacting(ctx):
+            self.turn.refuse(
+                "model",
+                "compaction-skips-model-layers",
+                f"{name} may send the history to a model past the `model` layers. "
+                "Use `middlewares.compact` instead.",
+            )
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: Any, handler: Any
+    ) -> Any:
+        self.turn.ctx = ctx
+        await catch_up(self.turn, ctx)
+        with calling(self.turn):
+            return await handler(request_context)
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        return await run_tool(self.turn, ctx, call, args, handler)
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any
+    ) -> Any:
+        return await run_output(self.turn, ctx, output_context, output, handler)
+
+
+def _compacting(ctx: RunContext[Any]) -> list[str]:
+    """The names of the run's capabilities that compact a history."""
+    found: list[Any] = list(ctx.capabilities.values())
+    found += [one.wrapped for one in found if isinstance(one, WrapperCapability)]
+    plain = AbstractCapability.compact_history, WrapperCapability.compact_history
+    return [type(one).__name__ for one in found if type(one).compact_history not in plain]

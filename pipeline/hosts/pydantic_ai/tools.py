@@ -1,0 +1,374 @@
+"""Pydantic AI's tool call, through the tool stack. A pause is one of its deferred approvals."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import is_dataclass, replace
+from typing import Any, NamedTuple
+
+from attrs import evolve, frozen
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_ai import RunContext, ToolDenied
+from pydantic_ai import exceptions as errors
+from pydantic_ai import messages as ai
+from pydantic_ai.output import OutputContext
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+from returns.result import Failure, Success
+
+from pipeline import (
+    Approve,
+    Blocked,
+    Context,
+    Crashed,
+    Edit,
+    Media,
+    Outcome,
+    Paused,
+    Reject,
+    Tool,
+    ToolCall,
+    ToolError,
+    ToolResult,
+    thaw,
+)
+from pipeline.hosts.pydantic_ai.messages import (
+    as_json,
+    read_call,
+    read_result,
+    read_return,
+    split,
+    with_files,
+    written_result,
+    written_return,
+)
+from pipeline.hosts.pydantic_ai.model import declared
+from pipeline.hosts.pydantic_ai.turn import AgentTurn, calling
+from pipeline.hosts.translation import Answer, Declared, Real, arguments, cannot_wait
+from pipeline.values.ids import new_id
+
+Handler = Callable[[Any], Awaitable[Any]]
+_DEFERRALS = (errors.ApprovalRequired, errors.CallDeferred)
+# A tool's own ways to tell the model that it failed.
+_TOLD = (errors.ToolRetryError, errors.ToolFailedError, errors.ModelRetry, errors.ToolFailed)
+
+
+# Arguments
+
+
+@frozen(eq=False)
+class _Converter:
+    """The handler of a tool whose arguments Pydantic converts. `done` has been through that."""
+
+    tool: ToolsetTool[Any]
+    context: Any
+    done: tuple[Mapping[str, Any], dict[str, Any]] | None = None
+
+    __call__ = Declared.__call__
+
+    def prepare(self, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+        """The arguments as JSON, and as the tool gets them."""
+        if self.done and self.done[0] is given:
+            typed = self.done[1]
+        else:
+            try:
+                typed = self.tool.args_validator.validate_json(
+                    json.dumps(given), context=self.context
+                )
+            except ValidationError as error:
+                faults = [
+                    f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()
+                ]
+                raise ToolError(f"Invalid arguments. {'; '.join(faults)}") from None
+        return _as_declared(as_json(typed), self.tool.tool_def.parameters_json_schema), typed
+
+
+def _as_declared(args: Mapping[str, Any], schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A function whose only parameter is a model is declared with that model's fields."""
+    if len(args) == 1:
+        [(name, value)] = args.items()
+        declared = schema.get("properties", {})
+        if isinstance(value, dict) and (name not in declared or "title" in schema):
+            return value
+    return args
+
+
+def _tool(tool: ToolsetTool[Any], ctx: RunContext[Any], done: Any = None) -> Tool:
+    """A tool that checks nothing itself, such as an MCP server's, goes by its schema."""
+    if getattr(tool.args_validator, "title", "") in ("any", "dict[str,any]"):
+        return declared(tool.tool_def, Declared(tool))
+    return declared(tool.tool_def, _Converter(tool, ctx.validation_context, done))
+
+
+class _Judged(NamedTuple):
+    """The call that came out of the layers. `approved` answers the tool's own question."""
+
+    id: str
+    name: str
+    args: Any
+    tool: ToolsetTool[Any] | None
+    approved: bool
+    binding: bool
+
+
+_judged: ContextVar[_Judged | None] = ContextVar("hookstack_pydantic_ai_call", default=None)
+
+
+class JudgedToolset(WrapperToolset[Any]):
+    """It is inside every capability's hooks, and sees to it that the judged call is what runs."""
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        judged = _judged.get()
+        if judged is None or judged.id != ctx.tool_call_id:
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+        if judged.binding and as_json(tool_args) != judged.args:
+            raise Crashed(
+                f"A capability changed the arguments of {name} after the `tool` layers had judged "
+                "them, so it was not run. Change them in `after_tool_validate`, or in a layer."
+            )
+        if (name, ctx.tool_call_approved) != (judged.name, judged.approved):
+            ctx = replace(ctx, tool_name=judged.name, tool_call_approved=judged.approved)
+        return await self.wrapped.call_tool(judged.name, tool_args, ctx, judged.tool or tool)
+
+
+# The call
+
+
+async def run_tool(
+    turn: AgentTurn,
+    ctx: RunContext[Any],
+    part: ai.ToolCallPart,
+    typed: dict[str, Any],
+    handler: Handler,
+) -> Any:
+    """What the tool gives Pydantic AI, once it has been through the layers."""
+    if not turn.policy.hooks.tool:
+        turn.host.notes["tool_ran"] = True
+        turn.tools_spoke = True
+        with calling(turn):
+            return await handler(typed)
+    given = read_call(part)
+    note = _resumed(turn, ctx, given)
+    call = evolve(given, args=note["args"]) if note["args"] != given.args else given
+    offered = (ctx.tool_manager and ctx.tool_manager.tools) or {}
+    tools = {
+        name: _tool(tool, ctx, (call.args, typed) if (name, call) == (call.name, given) else None)
+        for name, tool in offered.items()
+        if tool.tool_def.kind != "output"
+    }
+    told: list[tuple[str, Exception]] = []
+
+    async def real(ours: Context, final: ToolCall) -> tuple[Outcome[ToolResult], Any]:
+        if ours.tool is None:
+            raise ToolError(f"There is no tool named {final.name!r}.")
+        renamed = offered[final.name] if final.name != call.name else None
+        if renamed and renamed.tool_def.defer:
+            raise ToolError(f"The tool {final.name} is deferred, so no call can be turned into it.")
+        converted = isinstance(ours.tool.handler, _Converter) and ours.final
+        args = dict(converted.typed) if converted else arguments(ours, final, call.args)
+        judged = _Judged(
+            call.id, final.name, as_json(args), renamed, note["approved"], turn.policy.judges
+        )
+        token = _judged.set(judged)
+        try:
+            with calling(turn):
+                value = await handler(args)
+        except errors.SkipToolExecution as skip:
+            return Success(_read(skip.result)), skip
+        except _TOLD as error:
+            told.append((str(error), error))
+            return Failure(ToolError(str(error))), None
+        finally:
+            _judged.reset(token)
+        return Success(_read(value)), value
+
+    try:
+        answer = await _through(turn, ctx, call, real, tools, note)
+    finally:
+        await turn.keep(ctx)
+    return _given_back(turn, answer, told)
+
+
+async def _through(
+    turn: AgentTurn,
+    ctx: RunContext[Any],
+    call: ToolCall,
+    real: Real[Any],
+    tools: Mapping[str, Tool],
+    note: dict[str, Any],
+) -> Answer[ToolResult, Any]:
+    """The stack's answer. A call that is deferred, by a layer or by its tool, leaves its `note`."""
+    at, history = tuple(note["at"]), turn.history(ctx)
+    try:
+        with calling(None):
+            return await turn.host.tool(
+                call,
+                real,
+                turn.within(ctx, history),
+                tools=tools.values(),
+                history=history.messages,
+                at=at,
+                signals=_DEFERRALS,
+            )
+    except _DEFERRALS as deferral:
+        turn.deferred[call.id] = {**note, "outside": isinstance(deferral, errors.CallDeferred)}
+        raise
+    except Paused as pause:
+        pending = turn.host.run.waiting.get(at)
+        if pending is None:
+            raise
+        if pending.kind == "credential" or note.get("outside") is not None:
+            turn.host.run.withdraw(at)
+            raise cannot_wait(pause, "Pydantic AI has no way to ask for that here.") from None
+        turn.deferred[call.id] = note
+        shown = pending.call or call
+        metadata = {"reason": pending.reason, "name": shown.name, "args": thaw(shown.args)}
+        raise errors.ApprovalRequired(metadata) from None
+
+
+def _resumed(turn: AgentTurn, ctx: RunContext[Any], call: ToolCall) -> dict[str, Any]:
+    """The note of a call. If that was waiting for us, its decision is passed to the run."""
+    run, note = turn.host.run, turn.deferred.pop(call.id, None)
+    said = next((one for one in reversed(ctx.messages) if isinstance(one, ai.ModelResponse)), None)
+    calls = [one for one in (said.tool_calls if said else ()) if one.tool_call_id == call.id]
+    made = read_call(calls[0]).args if calls and ctx.tool_call_approved else call.args
+    fresh = {"name": call.name, "made": thaw(made), "args": thaw(call.args), "at": [new_id()]}
+    fresh["approved"] = ctx.tool_call_approved
+    if not (note and ctx.tool_call_approved and note["name"] == call.name):
+        return fresh
+    if calls and note["made"] != made:  # What was asked about is another call.
+        return {**fresh, "approved": False}
+    edited = call.args != note["made"]
+    if pending := run.waiting.get(tuple(note["at"])):
+        run.resume({pending.id: Edit(call.args) if edited else Approve()})
+        return note  # type: ignore[no-any-return]
+    return {**fresh, "at": note["at"], "args": fresh["args"] if edited else note["args"]}
+
+
+async def catch_up(turn: AgentTurn, ctx: RunContext[Any]) -> None:
+    """Show the layers each deferred call that was rejected, or was answered from outside.
+
+    Pydantic AI puts those results in the history with no hook.
+    """
+    if not turn.deferred:
+        return
+    run, notes = turn.host.run, dict(turn.deferred)
+    turn.deferred.clear()
+    parts = [part for message in ctx.messages for part in message.parts]
+    returns = {part.tool_call_id: part for part in parts if isinstance(part, ai.ToolReturnPart)}
+    for id, note in notes.items():
+        if (part := returns.get(id)) is None:
+            continue
+        result = read_return(part)
+        if pending := run.waiting.get(tuple(note["at"])):
+            run.resume({pending.id: Reject(result.text)})
+        elif not note.get("outside"):
+            continue
+
+        async def real(ours: Context, call: ToolCall, result: ToolResult = result) -> Any:
+            return Success(result), result
+
+        tool = ctx.tool_manager and (ctx.tool_manager.tools or {}).get(note["name"])
+        tools = {note["name"]: _tool(tool, ctx)} if tool else {}
+        call = ToolCall(note["name"], note["args"], id)
+        answer = await _through(turn, ctx, call, real, tools, {**note, "outside": False})
+        written = written_return(answer.value, part)
+        part.content, part.outcome = written.content, written.outcome
+
+
+async def run_output(
+    turn: AgentTurn, ctx: RunContext[Any], about: OutputContext, output: Any, handler: Handler
+) -> Any:
+    """An output function acts as any tool does, so its call is judged, under its own name."""
+    if not (about.has_function and turn.policy.hooks.tool):
+        with calling(turn):
+            return await handler(output)
+    args = as_json(output)
+    id = about.tool_call.tool_call_id if about.tool_call else ""
+    call = ToolCall(
+        about.function_name or "", args if isinstance(args, dict) else {"response": args}, id
+    )
+    told: list[tuple[str, Exception]] = []
+
+    async def real(ours: Context, final: ToolCall) -> tuple[Outcome[ToolResult], Any]:
+        if (final.name, final.args) != (call.name, call.args):
+            raise Crashed(
+                f"A layer changed the call of the output function {call.name}, which cannot be "
+                "done. Edit the answer in a `model` layer."
+            )
+        try:
+            with calling(turn):
+                value = await handler(output)
+        except (*_TOLD, ValidationError) as error:
+            told.append((str(error), error))
+            return Failure(ToolError(str(error))), None
+        return Success(read_result(value)), value
+
+    tools = {call.name: Tool(call.name, "", {}, Declared())}
+    try:
+        note = {"at": [new_id()], "outside": False}
+        result, native, untouched = await _through(turn, ctx, call, real, tools, note)
+    finally:
+        await turn.keep(ctx)
+    if turn.host.refusal is not None:
+        raise Blocked(turn.host.refusal)
+    if result.is_error:
+        raise _error(result, told) if told else errors.ModelRetry(result.text)
+    value = native if untouched else with_files(*written_result(result, native))
+    if isinstance(native, BaseModel) or is_dataclass(native):
+        return value if value is native else TypeAdapter(type(native)).validate_python(value)
+    return value
+
+
+# Results
+
+
+def _whole(value: Any) -> Any:
+    """All that a model is shown of a tool's value."""
+    if not isinstance(value, ai.ToolReturn):
+        return value
+    if not value.content:
+        return value.return_value
+    items = [value.content] if isinstance(value.content, str) else value.content
+    said = [item.content if isinstance(item, ai.TextContent) else item for item in items]
+    content = [item for item in said if not isinstance(item, ai.CachePoint)]
+    return {"result": value.return_value, "content": content}
+
+
+def _read(value: Any) -> ToolResult:
+    if isinstance(value, ToolDenied):
+        return ToolResult(value.message, is_error=True)
+    return value if isinstance(value, ToolResult) else read_result(_whole(value))
+
+
+def _given_back(
+    turn: AgentTurn, answer: Answer[ToolResult, Any], told: list[tuple[str, Exception]]
+) -> Any:
+    result, native, untouched = answer
+    if isinstance(native, errors.SkipToolExecution):
+        if untouched:
+            raise native
+        native = native.result
+    is_ours = isinstance(native, ToolResult) or any(isinstance(f, Media) for f in split(native)[1])
+    if untouched and not is_ours:
+        turn.tools_spoke |= isinstance(native, ai.ToolReturn) and bool(native.content)
+        return native
+    if result.is_error:
+        raise _error(result, told)
+    value = with_files(*written_result(result, _whole(native)))
+    if isinstance(native, ai.ToolReturn):  # Its metadata may repeat what a layer removed.
+        return ai.ToolReturn(value, tools=native.tools)
+    return value
+
+
+def _error(result: ToolResult, told: list[tuple[str, Exception]]) -> Exception:
+    """What tells the model of a failure. The tool's request for a retry stays one."""
+    for text, error in told[-1:]:
+        if result.text == text:
+            return error
+        if isinstance(error, errors.ToolRetryError):
+            return errors.ToolRetryError(replace(error.tool_retry, content=result.text))
+        if isinstance(error, errors.ModelRetry):
+            return errors.ModelRetry(result.text)
+    return errors.ToolFailed(result.text)

@@ -1,0 +1,205 @@
+"""One of Pydantic AI's runs as a turn of ours, and what is kept of it for the next."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pydantic_ai import RunContext
+from pydantic_ai.messages import ModelMessage, ModelResponse
+
+from pipeline import Context, Delete, Hooks, Set, thaw
+from pipeline.core.layer import leaves
+from pipeline.hosts.pydantic_ai.messages import (
+    OURS,
+    History,
+    is_relayed,
+    noted,
+    prompt_parts,
+    relayed_in,
+)
+from pipeline.hosts.translation import HostTurn, latest_question
+from pipeline.runtime import AgentSpec, Problem, Run, Runtime, Send, Stacks, refuse
+from pipeline.stores import Store
+from pipeline.values.effects import TURN, scope_of
+from pipeline.values.messages import Message
+from pipeline.values.verdicts import Point
+
+PAUSE = "private:pydantic_ai:pause"  # In the session's state, while calls are deferred.
+
+
+class Policy:
+    """What `wrap` was given. It is `durable` if that included a store."""
+
+    def __init__(
+        self, hooks: Hooks, app: str, store: Store, durable: bool, inner: Hooks | None = None
+    ) -> None:
+        agents = {"agent": AgentSpec(inner, more_tools=True)}  # Any run may bring a toolset.
+        self.runtime = Runtime(hooks, agents=agents, host="Pydantic AI", points=("model", "tool"))
+        self.stacks: Stacks = self.runtime.stacks["agent"]
+        self.hooks, self.app, self.store, self.durable = self.stacks.hooks, app, store, durable
+        self.judges = any("policy" in layer.roles for layer in leaves(self.hooks.tool))
+        self._around: WeakKeyDictionary[Policy, Policy] = WeakKeyDictionary()
+
+    def around(self, inner: "Policy") -> "Policy":
+        """Both, with this one's layers outermost. A layer that is in both runs once."""
+        if inner not in self._around:
+            keeper = inner if inner.durable and not self.durable else self
+            both = Policy(self.hooks, keeper.app, keeper.store, keeper.durable, inner.hooks)
+            self._around[inner] = both
+        return self._around[inner]
+
+
+caller: ContextVar["AgentTurn | None"] = ContextVar("hookstack_pydantic_ai_caller", default=None)
+
+
+@contextmanager
+def calling(turn: "AgentTurn | None") -> Iterator[None]:
+    """Make any agent that is run inside a delegate of this turn. One that a layer runs is none."""
+    token = caller.set(turn)
+    try:
+        yield
+    finally:
+        caller.reset(token)
+
+
+class AgentTurn:
+    """One agent's run. A delegate's has a `parent`, whose `host` it shares."""
+
+    host: HostTurn
+    ctx: RunContext[Any]
+
+    def __init__(
+        self, policy: Policy, parent: "AgentTurn | None", options: Mapping[str, Any]
+    ) -> None:
+        self.policy, self.parent = policy, parent
+        self.root: AgentTurn = parent.root if parent else self
+        self.tools_spoke = False  # Whether a tool has had text put in a user's message.
+        self.has_refused = False
+        self._resumes = options.get("deferred_tool_results") is not None
+        self._is_named = options.get("conversation_id") not in (None, "new")
+        self._is_first = not (options.get("message_history") or options.get("conversation"))
+
+    async def begin(self, ctx: RunContext[Any]) -> None:
+        """Start the run or, if this one resumes deferred calls, go on with it."""
+        self.ctx = ctx
+        self.stacks = self.policy.stacks.named((ctx.agent and ctx.agent.name) or "agent")
+        given = _hook_state(ctx)
+        if self.parent:
+            self.host = self.parent.host
+            if given:
+                await self.host.run.apply(*(Set(key, value) for key, value in given.items()))
+            return
+        policy, session = self.policy, ctx.conversation_id or ""
+        # Memory would only fill up with conversations that nobody has a name for.
+        scopes: Any = ("app", "user", "session")[: 3 if policy.durable or self._is_named else 2]
+        unnamed = self._is_first and not (self._is_named or ctx.user_id)
+
+        def begin(state: Mapping[str, Any], saved: Any = None) -> Run:
+            return policy.runtime.begin(
+                app=policy.app,
+                user_id=ctx.user_id or "",
+                session_id=session,
+                id=session if unnamed else ctx.run_id or "",
+                state=state,
+                saved=saved,
+                services=policy.store,
+                scopes=scopes,
+            )
+
+        run = begin(given)
+        stored = await run.apply()
+        copied = {} if policy.durable else self._own(_copy_in(ctx.messages))
+        pause = _latest(stored.get(PAUSE), copied.pop(PAUSE, None)) if self._resumes else None
+        copied = {key: value for key, value in copied.items() if key not in (*stored, PAUSE)}
+        if pause or copied:
+            run = begin({**copied, **given}, pause and _trusted(pause["run"]))
+            await run.apply()
+        self.host = HostTurn(run, pause["notes"] if pause else {})
+        await self.keep(ctx)
+
+    @property
+    def deferred(self) -> dict[str, Any]:
+        """A note for each of this agent's calls that has to be answered from outside, by its id."""
+        conversation = self.ctx.conversation_id if self.parent else ""
+        notes: dict[str, Any] = self.host.notes.setdefault(f"deferred:{conversation}", {})
+        return notes
+
+    def within(self, ctx: RunContext[Any], history: History, send: Send | None = None) -> Context:
+        """The context for one call."""
+        message = latest_question([one for one in history.messages if not is_relayed(one)])
+        if ctx.prompt is not None:
+            message = Message.user(*prompt_parts(ctx.prompt))
+        return self.host.run.context(
+            agent=self.stacks,
+            host=ctx,
+            deps=ctx.deps,
+            send=send,
+            message=message,
+            delegated=self.parent is not None,
+        )
+
+    def history(
+        self, ctx: RunContext[Any], messages: Sequence[ModelMessage] | None = None
+    ) -> History:
+        """The run's messages, or those that were prepared from them for a model."""
+        relayed = relayed_in(ctx, self.tools_spoke)
+        return History(ctx.messages if messages is None else messages, relayed)
+
+    def refuse(self, point: Point, name: str, message: str) -> None:
+        """Refuse what would skip the layers at this point, if there are any."""
+        if self.policy.hooks.stacks[point]:
+            refuse([Problem(name, message)], self.policy.hooks.waive)
+
+    async def keep(self, ctx: RunContext[Any], response: ModelResponse | None = None) -> None:
+        """Save any pause. With no store, copy the session's state onto the latest response."""
+        if self.parent:  # Its caller's call ends after it, and is kept then.
+            return
+        run, notes = self.host.run, self.host.notes
+        if notes.get("deferred:"):
+            await run.apply(Set(PAUSE, json.dumps({"run": run.saved(), "notes": notes})))
+        elif PAUSE in run.state:
+            await run.apply(Delete(PAUSE))
+        if self.policy.durable:
+            return
+        state = thaw(self._own(run.state))
+        if state != _copy_in(ctx.messages):
+            responses = (one for one in reversed(ctx.messages) if isinstance(one, ModelResponse))
+            if response := response or next(responses, None):
+                response.metadata = noted(response, state=state)
+
+    def _own(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys that belong to the conversation."""
+        scopes = ("session",) if self.ctx.user_id else ("session", "user")
+        return {
+            key: state[key] for key in state if scope_of(key) in scopes and not key.startswith(TURN)
+        }
+
+
+def _hook_state(ctx: RunContext[Any]) -> Mapping[str, Any]:
+    state = (ctx.metadata or {}).get("hook_state", {})
+    if not isinstance(state, Mapping):
+        raise TypeError('"hook_state" takes a dict, as in {"hook_state": {"user:role": "admin"}}.')
+    return state
+
+
+def _copy_in(messages: Sequence[ModelMessage]) -> Mapping[str, Any]:
+    """The latest copy of the state in a history."""
+    for message in reversed(messages):
+        if message.metadata and "state" in message.metadata.get(OURS, ()):
+            return message.metadata[OURS]["state"]  # type: ignore[no-any-return]
+    return {}
+
+
+def _latest(stored: str | None, copied: str | None) -> Any:
+    """The history says which turn is resumed. If memory has that turn, it may know more of it."""
+    known, named = (pause and json.loads(pause) for pause in (stored, copied))
+    return named if named and not (known and known["run"]["id"] == named["run"]["id"]) else known
+
+
+def _trusted(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A history must not be able to write a user's or the app's state."""
+    state = {key: value for key, value in saved["state"].items() if key.startswith(TURN)}
+    return {**saved, "state": state}
