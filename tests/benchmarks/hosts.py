@@ -105,8 +105,41 @@ def genai():
     return side(wrap(client, passing_hooks())), side(client)
 
 
+def pydantic_ai():
+    """Its own hooks are capabilities, which wrap each model request and each tool call."""
+    from pydantic_ai import Agent
+    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    from pipeline.hosts.pydantic_ai import wrap
+
+    async def answer(messages, info):
+        if len(messages) == 1:
+            return ModelResponse([ToolCallPart("add", {"a": 1, "b": 2})])
+        return ModelResponse([TextPart(str(messages[-1].parts[0].content))])
+
+    class Nothing(AbstractCapability):
+        async def wrap_model_request(self, ctx, *, request_context, handler):
+            return await handler(request_context)
+
+        async def wrap_tool_execute(self, ctx, *, call, tool_def, args, handler):
+            return await handler(args)
+
+    def side(agent):
+        async def turn():
+            return (await agent.run("Add.", user_id="u")).output
+
+        return turn
+
+    def agent(*capabilities):
+        return Agent(FunctionModel(answer), name="a", tools=[add], capabilities=capabilities)
+
+    return side(wrap(agent(), passing_hooks())), side(agent(*(Nothing() for _ in range(LAYERS))))
+
+
 # Each gives two async functions that run a turn and give its reply: ours, then the host's own.
-HOSTS = {"adk": adk, "genai": genai}
+HOSTS = {"adk": adk, "genai": genai, "pydantic_ai": pydantic_ai}
 
 
 async def seconds(turn):

@@ -10,6 +10,7 @@ from pydantic_ai import (
 )
 from pydantic_ai import messages as ai
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.providers import Provider
 from pydantic_ai.usage import RequestUsage
 
 from pipeline import Approve, Edit, Reject
@@ -18,12 +19,21 @@ from pipeline.stores import MemoryStore
 from tests.pipeline.hosts.script import Host, Turn, Waiting
 
 
-class Scripted(FunctionModel):
-    """An answer may also be a whole `ModelResponse`, or any part of one."""
+class Playing(Provider):
+    name, base_url, client = "scripted", "", None
 
     def __init__(self, script):
-        super().__init__(self.whole, stream_function=self.streamed, model_name="scripted")
         self.script = script
+
+
+class Scripted(FunctionModel):
+    """An answer may also be a whole `ModelResponse`."""
+
+    provider = None
+
+    def __init__(self, name, *, provider, settings=None):
+        super().__init__(self.whole, stream_function=self.streamed, model_name=name)
+        self.provider, self.script = provider, provider.script
 
     def pieces(self, messages, info):
         tools = [tool.name for tool in info.function_tools]
@@ -58,9 +68,13 @@ class Scripted(FunctionModel):
                 yield {number: DeltaToolCall(piece.name, json.dumps(piece.args))}
 
 
+def model_for(script):
+    return Scripted("scripted", provider=Playing(script))
+
+
 def agent_for(script, **options):
     options = {"output_type": [str, DeferredToolRequests], "name": "a", **options}
-    return Agent(Scripted(script), instructions="Help.", **options)
+    return Agent(model_for(script), instructions="Help.", **options)
 
 
 def answer(decision):
@@ -79,7 +93,6 @@ class OnPydanticAi(Host):
         "turns": "no",
         "partial": "no, as without hooks",
         "memory": "no",
-        "model": "no",
         "raises": "no, as without hooks",
     }
 

@@ -20,9 +20,12 @@ def test_the_docs_show_the_table():
     assert table.markdown() in table.PAGE.read_text(), "Run python -m tests.pipeline.hosts.table"
 
 
-@pytest.mark.parametrize(("extra", "module"), [("adk", "google.adk")])
+@pytest.mark.parametrize(
+    ("extra", "module"), [("adk", "google.adk"), ("pydantic-ai", "pydantic_ai")]
+)
 def test_a_missing_extra_is_named(extra, module):
-    code = f"import sys; sys.modules[{module!r}] = None; import pipeline.hosts.{extra}"
+    host = extra.replace("-", "_")
+    code = f"import sys; sys.modules[{module!r}] = None; import pipeline.hosts.{host}"
     root = table.PAGE.parents[1]
     ended = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert f"hookstack[{extra}]" in ended.stderr.splitlines()[-1]
