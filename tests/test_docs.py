@@ -17,15 +17,43 @@ PAGES = [
     for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if "```python" in p.read_text()
 ]
-EXTRAS = {"fastapi", "google", "langchain", "langchain_core", "opentelemetry", "transformers"}
+EXTRAS = {
+    "agents",
+    "pydantic_ai",
+    "mcp",
+    "pandas",
+    "fastapi",
+    "google",
+    "langchain",
+    "langchain_core",
+    "opentelemetry",
+    "transformers",
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    run_examples(page, page.read_text(), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_a_link_leads_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
+    ):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings]
+
+
+def run_examples(page, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
-    text = page.read_text()
     with asyncio.Runner() as loop:
         for block in BLOCK.finditer(text):
             source = "\n" * text.count("\n", 0, block.start(1)) + block[1]

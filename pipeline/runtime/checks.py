@@ -1,11 +1,11 @@
 """Set-ups in which a layer would never act. They are refused before anything runs."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Layer, leaves, matches
-from pipeline.core.order import Problem
+from pipeline.core.order import Problem, order_problems
 from pipeline.runtime.tools import TRANSFER
 from pipeline.values.effects import Scope
 from pipeline.values.verdicts import Point
@@ -34,6 +34,12 @@ def missing_scopes(hooks: Hooks, scopes: Collection[Scope], host: str) -> Iterat
                     "cannot keep exact from run to run, so calls over the limit would pass. Pass "
                     "`store=`, such as store=MemoryStore() or a database's URL.",
                 )
+
+
+def stale_waivers(hooks: Iterable[Hooks], waived: Collection[str]) -> set[str]:
+    """Waivers of an order that no stack is in. One left behind would hide that order's return."""
+    orders = {name for name in waived if "-outside-" in name}
+    return orders and orders - {found.name for own in hooks for found in order_problems(own.stacks)}
 
 
 def stray_names(

@@ -1,5 +1,6 @@
 """All that is the same from run to run: the hooks, checked and composed."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from math import inf
@@ -11,11 +12,12 @@ from attrs import field, frozen
 from pipeline.core.hooks import NO_HOOKS, Hooks
 from pipeline.core.layer import Keeper, leaves
 from pipeline.core.order import refuse
-from pipeline.runtime.checks import missing_points, missing_scopes, stray_names
+from pipeline.runtime.checks import missing_points, missing_scopes, stale_waivers, stray_names
 from pipeline.runtime.composition import Stacks
 from pipeline.runtime.run import Beginning, Caps, Run
 from pipeline.runtime.tools import as_tool
 from pipeline.values.effects import Scope
+from pipeline.values.failures import HookWarning
 from pipeline.values.payloads import Tool
 from pipeline.values.verdicts import POINTS, Point
 
@@ -137,6 +139,9 @@ def _check(
     problems = [it for own in hooks.values() for it in missing_points(own, points, host)]
     problems += [it for own in hooks.values() for it in missing_scopes(own, scopes, host)]
     refuse([*problems, *stray_names(hooks, names, handoffs)], waived)
+    for name in stale_waivers(hooks.values(), waived):
+        message = f"Nothing is in the order {name!r} any more. Remove it from `waive`."
+        warnings.warn(message, HookWarning, stacklevel=3)
 
 
 def _positions(owners: list[tuple[str, Hooks]]) -> dict[tuple[Point, int], str]:

@@ -10,6 +10,7 @@ from pipeline import (
     Crashed,
     Denied,
     Hooks,
+    HookWarning,
     Loop,
     ModelRequest,
     ModelResponse,
@@ -94,6 +95,11 @@ def test_a_layer_that_would_never_run_is_refused():
     Runner(Parallel("all", [agent(hooks=hooks)], hooks=hooks))
     with pytest.raises(ValueError, match="not the runner's root"):
         Runner(Parallel("all", [agent(hooks=Hooks(run=[guardrail(["x"])]))]))
+
+
+def test_a_waiver_that_is_no_longer_needed_is_pointed_out():
+    with pytest.warns(HookWarning, match="Remove it"):
+        Runner(agent(), hooks=Hooks(waive=["cache-outside-guardrail"]))
 
 
 def test_a_misspelt_role_is_refused():
