@@ -10,8 +10,14 @@ from tests.test_docs import ROOT, run_examples
 
 RELEASE = "f317521"
 # These rely on the user that callers with no id shared. The step is to pass `user_id="default"`.
-SHARE_A_USER = set()
-STEPS = {}
+SHARE_A_USER = {"docs/context.md", "docs/resilience.md"}
+STEPS = {
+    # It showed a warning. The order is now refused, unless it is waived.
+    "docs/catalogue.md": [
+        ("office_hours])", "office_hours], waive=['cache-outside-office_hours'])"),
+        ('assert "List office_hours before cache" in str(caught[0].message)', ""),
+    ]
+}
 
 
 def git(*args):
