@@ -34,7 +34,9 @@ async def start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
         await turn.journal.write(USER, message := stored)
     else:
         turn.journal.note(USER, message, "history")
-    frame = Frame((*ctx.history, message, *earlier), message)
+    if turn.seeded and turn.journal.preface is not None:
+        turn.journal.preface = ctx.history
+    frame = Frame(ctx.history + (message, *earlier), message)  # noqa: RUF005 (it copies once)
     result = await follow(turn, ctx, turn.first_agent, path, frame, leading=True)
     if type(result) is not Success:
         return result
@@ -141,7 +143,7 @@ async def _enter(
 
 def _accepted(turn: Turn, frame: Frame, ctx: Context, message: Message) -> Awaitable[None]:
     """Store the user's message and any seed, without what the first agent's layers removed."""
-    if turn.seeded and turn.journal.preface is not None:
+    if turn.seeded and turn.journal.preface is not None and ctx.history is not frame.messages:
         users = (at for at in reversed(range(len(ctx.history))) if ctx.history[at].role == "user")
         turn.journal.preface = ctx.history[: next(users, 0)]
     return turn.journal.write(USER, lesser(frame.message, message))

@@ -10,7 +10,7 @@ from pipeline.agents.turn import Turn
 from pipeline.values.effects import PRIVATE, Delete, Set
 from pipeline.values.messages import Message
 
-_VIEW = f"{PRIVATE}view"
+VIEW = f"{PRIVATE}view"
 
 
 async def remember(turn: Turn, history: tuple[Message, ...]) -> None:
@@ -24,16 +24,16 @@ async def remember(turn: Turn, history: tuple[Message, ...]) -> None:
         places[id(it)] if id(it) in places else codec.encode(it) for it in transfer.messages or ()
     ]
     view = {"source": source, "items": items, "covers": len(history) + len(before)}
-    await turn.run.apply(Set(_VIEW, view))
+    await turn.run.apply(Set(VIEW, view))
 
 
 async def visible(turn: Turn, history: tuple[Message, ...]) -> tuple[Message, ...]:
     """The history as the agent in charge may see it. The agent that filtered it sees it all."""
-    view = turn.run.state.get(_VIEW)
-    if view is None or view["covers"] > len(history):
+    view = turn.run.state[VIEW]
+    if view["covers"] > len(history):
         return history
     if view["source"] == turn.first_agent:
-        await turn.run.apply(Delete(_VIEW))
+        await turn.run.apply(Delete(VIEW))
         return history
     shown = [history[it] if isinstance(it, int) else codec.decode(it) for it in view["items"]]
     return (*shown, *history[view["covers"] :])

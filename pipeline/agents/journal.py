@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Container, Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, get_args
 
 from pipeline.runtime import unanswered
 from pipeline.stores.base import Audience, Lease, Pause, Step, Transfer
@@ -65,27 +65,32 @@ class Journal:
         if self.guarding:
             self._unwritten.append(step)
         else:
-            await self.open()
+            await self._write_preface()
             await self._lease.write((step,), None)
+
+    async def _write_preface(self) -> None:
+        if self.preface is not None:
+            await self._lease.commit(self.preface, self.first_agent)
+            self.preface = None
 
     async def open(self) -> None:
         """Make this the session's turn, in place of any that had paused."""
         self._opening = self._opening or asyncio.Lock()
         async with self._opening:  # Parallel tools wait here, as none may start before it is done.
-            if self.preface is not None:
-                await self._lease.commit(self.preface, self.first_agent)
-                self.preface = None
-            while self.guarding and (
-                due := [s for s in self._unwritten if s.audience == "history"]
-            ):
-                self._unwritten = [step for step in self._unwritten if step.audience != "history"]
+            await self._write_preface()
+            while self.guarding and (due := self._take_unwritten({"history"})):
                 await self._lease.write(due, None)
             self.guarding = False
+
+    def _take_unwritten(self, audiences: Container[Audience]) -> list[Step]:
+        current = [step for step in self._unwritten if self.steps[step.path] is step]
+        self._unwritten = [step for step in current if step.audience not in audiences]
+        return [step for step in current if step.audience in audiences]
 
     async def pause(self, pause: Pause) -> None:
         """Store all that a resume needs."""
         await self.open()
-        await self._lease.write([s for s in self._unwritten if self.steps[s.path] is s], pause)
+        await self._lease.write(self._take_unwritten(get_args(Audience)), pause)
 
     async def commit(self, messages: tuple[Message, ...], agent: str) -> None:
         """End the turn, with these as its messages."""

@@ -131,7 +131,9 @@ class Sitting:
 
     async def play(self, turn: Turn, message: Message) -> Outcome[Reply]:
         """Run the turn, store what is to be stored of it, and give the run's result."""
-        history = self._history and await handover.visible(turn, self._history)
+        history = self._history
+        if handover.VIEW in turn.run.state:
+            history = await handover.visible(turn, history)
         outer = playing.get()
         playing.set(turn)
         try:

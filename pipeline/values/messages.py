@@ -36,13 +36,24 @@ class Text(str):
         return Text, (str(self), self.provider)
 
 
-@frozen
+@frozen(init=False, weakref_slot=False)
 class TextChunk:
     """A piece of a model message. `ctx.send` fills in whose it is."""
 
     text: str
     agent_name: str = ""
     message_id: str = ""
+
+    # Written out, as a stream makes two for each piece, and a slot's own setter is the quickest.
+    def __init__(self, text: str, agent_name: str = "", message_id: str = "") -> None:
+        _set_text(self, text)
+        _set_agent_name(self, agent_name)
+        _set_message_id(self, message_id)
+
+
+_set_text, _set_agent_name, _set_message_id = (
+    vars(TextChunk)[name].__set__ for name in ("text", "agent_name", "message_id")
+)
 
 
 @frozen
