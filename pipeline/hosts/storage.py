@@ -24,10 +24,14 @@ def packed(effects: Iterable[Effect]) -> str:
     return json.dumps({"version": VERSION, "effects": rows})
 
 
+def effects_in(batch: str) -> list[Effect]:
+    """The effects that were packed."""
+    return [_EFFECTS[kind](*fields) for kind, *fields in _current(json.loads(batch))["effects"]]
+
+
 def unpacked(*batches: str) -> Mapping[str, Any]:
     """The state that these packed effects add up to."""
-    rows = [row for batch in batches for row in _current(json.loads(batch))["effects"]]
-    return updated(EMPTY, [_EFFECTS[kind](*fields) for kind, *fields in rows])
+    return updated(EMPTY, [effect for batch in batches for effect in effects_in(batch)])
 
 
 def _current(stored: Any) -> Any:

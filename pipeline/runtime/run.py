@@ -426,8 +426,15 @@ class Run:
         """Forget a pause that nobody will be asked about."""
         del self._paused[path]
 
-    def resume(self, decisions: Decisions) -> None:
-        """Take more `decisions`, for a host that learns of each only as it makes the call again."""
+    def resume(self, decisions: Decisions, *, saved: Mapping[str, Any] = EMPTY) -> None:
+        """Take more `decisions`, for a host that learns of each only as it makes the call again.
+
+        If it also keeps each pause apart, `saved` is what `saved()` gave at this one.
+        """
+        calls = {tuple(at): PausedCall.from_json(call) for at, call in saved.get("calls", ())}
+        self._paused |= calls
+        self._resumed = {*self._resumed, *calls}
+        self.usage += Usage(**saved.get("usage", {})).beyond(self.usage)
         self._provided = {**self._provided, **pauses.decide(self._paused, decisions)}
 
     def decide(self, at: Path, *decisions: Decided) -> None:

@@ -2,18 +2,21 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
     HumanMessage,
+    SystemMessage,
     ToolMessage,
 )
 from pydantic_core import to_jsonable_python
 
+from pipeline.hosts.translation import Originals, answered, without_refusals
 from pipeline.values.frozen import EMPTY, as_text, thaw
 from pipeline.values.ids import new_id
 from pipeline.values.messages import (
@@ -29,6 +32,8 @@ from pipeline.values.messages import (
 from pipeline.values.usage import NO_USAGE, Usage
 
 KEY = "langchain"
+_BLOCKED = "hookstack_blocked"
+_SUMMARY = {"hookstack": {"summary": True}}
 
 # Providers repeat the text and the calls under these names, where no layer would edit them.
 _ECHOES = {"parsed", "tool_calls", "function_call", "logprobs", "message", "reasoning_content"}
@@ -114,7 +119,10 @@ def from_message(message: BaseMessage) -> Message:
         "response_metadata": _without(message.response_metadata, _ECHOES),
     }
     role: Any = "model" if isinstance(message, AIMessage) else "user"
-    return Message(role, [*parts, *calls], provider=_kept({k: it for k, it in rest.items() if it}))
+    provider = _kept({name: value for name, value in rest.items() if value})
+    if message.additional_kwargs.get("lc_source") == "summarization":  # It is not the user's word.
+        provider = {**provider, **_SUMMARY}
+    return Message(role, [*parts, *calls], provider=provider)
 
 
 def _is_call(block: Any) -> bool:
@@ -160,6 +168,14 @@ def to_message(message: Message) -> BaseMessage:
 def from_result(message: ToolMessage) -> ToolResult:
     """A tool's result. LangChain has written a dict or a list as JSON, and layers get it back."""
     value: Any = message.content
+    media: list[Media] = []
+    if isinstance(value, list):
+        found = [_media(block) if isinstance(block, dict) else None for block in value]
+        media = [medium for medium in found if medium]
+        value = [block for block, medium in zip(value, found, strict=True) if not medium]
+        match value:
+            case [{"type": "text", "text": str(text), **rest}] if media and not rest:
+                value = text
     if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             value = data if as_text(data := json.loads(value)) == value else value
@@ -168,6 +184,7 @@ def from_result(message: ToolMessage) -> ToolResult:
         name=message.name or "",
         call_id=message.tool_call_id,
         is_error=message.status == "error",
+        media=media,
         provider=_kept({"blocks": True} if isinstance(message.content, list) else {}),
     )
 
@@ -175,9 +192,12 @@ def from_result(message: ToolMessage) -> ToolResult:
 def to_result(result: ToolResult) -> ToolMessage:
     """A result as a new message."""
     value = thaw(result.value)
-    blocks = _own(result).get("blocks") and isinstance(value, list)
+    content: Any = value if _own(result).get("blocks") and isinstance(value, list) else result.text
+    if result.media:
+        blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        content = [*blocks, *map(_to_block, result.media)]
     return ToolMessage(
-        value if blocks else result.text,
+        content,
         name=result.name or None,
         tool_call_id=result.call_id,
         status="error" if result.is_error else "success",
@@ -188,5 +208,64 @@ def usage_of(message: AIMessage) -> Usage:
     """What a message cost."""
     if not (counts := message.usage_metadata):
         return NO_USAGE
-    cached = counts.get("input_token_details", {}).get("cache_read") or 0
-    return Usage(counts["input_tokens"], counts["output_tokens"], cached)
+    details = counts.get("input_token_details", {})
+    cached, written = details.get("cache_read") or 0, details.get("cache_creation") or 0
+    return Usage(counts["input_tokens"], counts["output_tokens"], cached, written)
+
+
+# A conversation
+
+
+def refusal(text: str, forgettable: bool) -> AIMessage:
+    """The reply to a blocked turn. It stays in the thread, so it is marked to be left out."""
+    return AIMessage(text, id=new_id(), response_metadata={_BLOCKED: forgettable})
+
+
+def _forgettable(message: Message) -> Any:
+    return message.provider.get(KEY, {}).get("response_metadata", {}).get(_BLOCKED)
+
+
+class History:
+    """All the system messages make up `instructions`, and the others `messages`."""
+
+    def __init__(self, system: SystemMessage | None, messages: Sequence[BaseMessage]) -> None:
+        self._given = {"system_message": system, "messages": messages}
+        self._systems = [it for it in (system, *messages) if isinstance(it, SystemMessage)]
+        self._originals = Originals(
+            _read(it for it in messages if not isinstance(it, SystemMessage))
+        )
+        self.instructions = "\n\n".join(it.text for it in self._systems)
+        self.messages = list(answered(without_refusals(self._originals.messages, _forgettable)))
+
+    def restored(self, instructions: str, messages: Sequence[Message]) -> dict[str, Any]:
+        """The `system_message` and `messages` of the request that the layers have made."""
+        if instructions == self.instructions and list(messages) == self._originals.messages:
+            return dict(self._given)
+        first, *others = self._instructing(instructions) or [None]
+        written = self._originals.written(messages, _write)
+        return {"system_message": first, "messages": [*others, *written]}
+
+    def _instructing(self, instructions: str) -> list[Any]:
+        if instructions == self.instructions:
+            return self._systems
+        blocks = self._systems[0].content if len(self._systems) == 1 else None
+        if not (instructions and blocks and isinstance(blocks, list)):
+            return [SystemMessage(instructions)] if instructions else []
+        if instructions.startswith(self.instructions):  # A cached prefix keeps its marker.
+            added = instructions.removeprefix(self.instructions)
+            return [SystemMessage([*blocks, {"type": "text", "text": added}])]
+        last = blocks[-1] if isinstance(blocks[-1], dict) else {}
+        return [SystemMessage([last | {"type": "text", "text": instructions}])]
+
+
+def _read(messages: Iterable[BaseMessage]) -> Iterator[tuple[Message, list[Any]]]:
+    for are_results, group in groupby(messages, lambda it: isinstance(it, ToolMessage)):
+        if are_results:
+            results: list[Any] = list(group)
+            yield Message("tool", map(from_result, results)), results
+        else:
+            yield from ((from_message(it), [it]) for it in group)
+
+
+def _write(message: Message) -> Iterable[BaseMessage]:
+    return map(to_result, message.tool_results) if message.role == "tool" else [to_message(message)]

@@ -1,79 +1,226 @@
-"""LangChain's model call, through the model stack."""
+"""An agent's model calls, through the model stack."""
 
 import asyncio
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from enum import Enum
 from typing import Any
 
 from attrs import evolve
 from langchain.agents import middleware as lc
-from langchain.agents.structured_output import ProviderStrategy
+from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableBinding
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.config import get_config
+from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 from returns.result import Failure, Success
 
-from pipeline import Context, ModelRequest, ModelResponse, Outcome, TextChunk, thaw
-from pipeline.hosts.langchain.history import History, refusal
-from pipeline.hosts.langchain.messages import as_json, from_message, to_message, usage_of
-from pipeline.hosts.langchain.state import update_of
-from pipeline.hosts.langchain.streams import Audience, Tap, telling
-from pipeline.hosts.langchain.structured import Format
+from pipeline import (
+    Blocked,
+    Context,
+    Crashed,
+    Message,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Outcome,
+    TextChunk,
+    thaw,
+)
+from pipeline.formats.errors import WITHHELD
+from pipeline.hosts.langchain.messages import (
+    History,
+    as_json,
+    from_message,
+    refusal,
+    to_message,
+    usage_of,
+)
+from pipeline.hosts.langchain.streams import Audience, Tap, Telling, telling, traced_as
 from pipeline.hosts.langchain.tools import described
-from pipeline.hosts.shared import HostCall, restored
+from pipeline.hosts.langchain.turn import Turn
+from pipeline.hosts.translation import ModelInfo, latest_question, restored, spelled_out
 from pipeline.values.ids import new_id
 
 Request = lc.ModelRequest[Any]
 Response = lc.ModelResponse[Any]
 
-_CUT_OFF = "length", "max_tokens", "MAX_TOKENS"
+_CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
+_FILTERED = {"content_filter", "content_filtered", "refusal", "guardrail_intervened", "safety"}
+_FILTERED |= {"recitation", "blocklist", "prohibited_content", "spii", "image_safety"}
+# OpenTelemetry's names, where LangChain's differ.
+_PROVIDERS = {
+    "google_genai": "gcp.gen_ai",
+    "google_vertexai": "gcp.vertex_ai",
+    "amazon_bedrock": "aws.bedrock",
+    "azure": "azure.ai.openai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+_ADDRESSES = "openai_api_base", "anthropic_api_url", "base_url", "azure_endpoint", "endpoint_url"
+_NO_SETTING = re.compile("key|token(?!s)|secret|header|credential|password|^(metadata|profile)$")
 
 
-async def call_model(call: HostCall, given: Request, handler: Any) -> Any:
+class Format:
+    """`specs` describe the kinds of answer that a request accepts. Plain text has none."""
+
+    def __init__(self, wanted: Any) -> None:
+        self.specs: list[Any] = []
+        if isinstance(wanted, ProviderStrategy):
+            self.specs = [wanted.schema_spec]
+        elif wanted is not None:
+            strategy = wanted if isinstance(wanted, ToolStrategy) else ToolStrategy(wanted.schema)
+            self.specs = strategy.schema_specs
+
+    @property
+    def schema(self) -> Mapping[str, Any] | None:
+        """The request's `output_schema`."""
+        schemas = [spec.json_schema for spec in self.specs]
+        return {"anyOf": schemas} if schemas[1:] else next(iter(schemas), None)
+
+    def spelled_out(self, message: Message) -> Message:
+        """A structured answer that came as a tool call, as text. Any other message is as it was."""
+        spelled = spelled_out(message, {spec.name for spec in self.specs})
+        if spelled is message:
+            return message
+        # The answer stays text here, so it must not be written as its call's block.
+        return evolve(
+            spelled, parts=[str(it) if isinstance(it, str) else it for it in spelled.parts]
+        )
+
+    def parsed(self, text: str, called: Collection[str]) -> Any:
+        """The `structured_response` in a text: of the kind that the model `called`, if it did."""
+        for spec in [spec for spec in self.specs if spec.name in called] or self.specs:
+            with suppress(ValueError):
+                return OutputToolBinding.from_schema_spec(spec).parse(json.loads(text))
+        raise ModelError("The answer that left the model stack does not fit the `response_format`.")
+
+
+async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
     """What `wrap_model_call` returns. `handler` takes a context and a request."""
     history, format = History(given.system_message, given.messages), Format(given.response_format)
-    request = _from_request(given, history, format)
-    audience, loop = Audience(get_config()), asyncio.get_running_loop()
+    request, config = _from_request(given, history, format), get_config()
+    audience = Audience(config)
 
     async def ask(ctx: Context, edited: ModelRequest) -> tuple[Outcome[ModelResponse], Response]:
-        async def send(id: str | None, text: str) -> None:
-            if listening:  # A thread cannot be stopped, and may go on after a timeout.
-                told.offered = id
-                await ctx.send(TextChunk(text))
-
-        async def take(id: str | None, text: str) -> None:
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send(id, text), loop))
-
-        changed, listening = _to_request(edited, request, given, history), True
-        token = var_child_runnable_config.set(audience.unheard(*[Tap(take)] * streaming))
-        try:
-            native = await handler(ctx, changed)
-        finally:
-            listening = False
-            var_child_runnable_config.reset(token)
-        return Success(_from_response(native, format)), native
+        check_edits(edited, request)
+        changed = _to_request(edited, request, given, history)
+        with tapped(ctx, told) as tap:
+            token = var_child_runnable_config.set(audience.unheard(*[tap] * streaming))
+            try:
+                native = await handler(ctx, changed)
+            finally:
+                var_child_runnable_config.reset(token)
+        return _from_response(native, format), native
 
     streaming = audience.streaming or getattr(given.model, "streaming", None) is True
     # A structured answer may come as a call, after text that is then no part of it.
     streaming &= isinstance(given.response_format, ProviderStrategy | None)
-    async with telling(audience, given.model, request.model, list(given.messages)) as told:
-        outcome, native, untouched = await call.model(
-            request, ask, told.send if streaming else None
-        )
-        update = update_of(call)
-        if isinstance(outcome, Failure):
-            response = Response([refusal(outcome.failure().message, call.forgettable)])
-            streaming = False
-            update["jump_to"] = "end"  # Or the agent would ask again for a structured answer.
+    async with telling(audience, given.model, list(given.messages)) as told:
+        with turn.calling():
+            question = latest_question(request.messages)
+            within = turn.within(config, question, told.send if streaming else None)
+            outcome, native, untouched = await turn.calls.model(
+                request,
+                ask,
+                within,
+                about=about_model(given.model),
+                at=(new_id(),),
+                signals=(GraphBubbleUp,),
+            )
+        blocked = isinstance(outcome, Failure) and not untouched
+        if blocked:
+            response = Response([refusal(outcome.failure().message, turn.calls.forgettable)])
         elif native and untouched:
             response = native
         else:
             response = _to_response(outcome.unwrap(), native, format, told.id)
-        await told.end(_said(response), streamed=streaming)
-    return lc.ExtendedModelResponse(response, Command(update=update) if update else None)
+        if said := _said(response):
+            await told.end(said, streamed=streaming and not blocked)
+    turn.write(config)
+    if blocked:  # Or the agent would ask again for a structured answer.
+        return lc.ExtendedModelResponse(response, Command(update={"jump_to": "end"}))
+    return response
 
 
-def _said(response: Response) -> AIMessage:
-    return next(it for it in response.result if isinstance(it, AIMessage))
+def check_edits(edited: ModelRequest, request: ModelRequest) -> None:
+    """Fail on an edit that would have no effect."""
+    for name in "model", "output_schema":
+        if getattr(edited, name) != getattr(request, name):
+            raise Crashed(f"LangChain cannot follow a layer's edit of `request.{name}`.")
+
+
+@contextmanager
+def tapped(ctx: Context, told: Telling) -> Iterator[Tap]:
+    """A callback that sends the real model's text into the stack, from any thread."""
+    loop, listening = asyncio.get_running_loop(), True
+
+    async def send(id: str | None, text: str) -> None:
+        if listening:  # A thread cannot be stopped, and may go on after a timeout.
+            told.offered = id
+            await ctx.send(TextChunk(text))
+
+    async def take(id: str | None, text: str) -> None:
+        if asyncio.get_running_loop() is loop:
+            await send(id, text)
+        else:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send(id, text), loop))
+
+    try:
+        yield Tap(take)
+    finally:
+        listening = False
+
+
+def name_of(model: Any) -> str:
+    """The model's name at its provider, or else that of its class."""
+    names = (getattr(model, name, None) for name in ("model_name", "model", "model_id"))
+    return next((name for name in names if name and isinstance(name, str)), type(model).__name__)
+
+
+def about_model(model: Any) -> ModelInfo:
+    """Whose model it is, and the settings on it, which a request does not show."""
+    bound = []
+    while isinstance(model, RunnableBinding):
+        bound, model = [*bound, as_json(model.kwargs)], model.bound
+    provider = traced_as(model).get("ls_provider", "")
+    url = next(filter(None, (getattr(model, name, None) for name in _ADDRESSES)), "")
+    return ModelInfo(_PROVIDERS.get(provider, provider), str(url), [_own_settings(model), *bound])
+
+
+def _own_settings(model: Any) -> Any:
+    """What LangChain's own cache knows a model by, which leaves much out, and its plain fields.
+
+    In a class of your own, a list or an int may be a record of its calls, and no setting.
+    """
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    is_providers = any(name.startswith("langchain_") for name in packages - {"langchain_core"})
+    plain = (str, float, Enum, *((int, list, tuple, dict) if is_providers else ()))
+    fields = {name: getattr(model, name, None) for name in getattr(type(model), "model_fields", ())}
+    settings = {name: value for name, value in fields.items() if isinstance(value, plain)}
+    settings |= {**getattr(model, "_identifying_params", {}), **traced_as(model)}
+    return as_json({k: value for k, value in settings.items() if not _NO_SETTING.search(k)})
+
+
+def outcome_of(said: AIMessage, message: Message) -> Outcome[ModelResponse]:
+    """What a model's answer would be on our runner."""
+    metadata = said.response_metadata
+    reasons = [metadata.get(name) for name in ("finish_reason", "stop_reason", "stopReason")]
+    reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
+    words = {str(reason).lower() for reason in reasons if reason}
+    if filtered := words & _FILTERED or (said.additional_kwargs.get("refusal") and {"refusal"}):
+        return Failure(Blocked(WITHHELD, reason=min(filtered), usage=usage_of(said)))
+    finish = "length" if words & _CUT_OFF else "stop"
+    model = str(metadata.get("model_name") or "")
+    return Success(ModelResponse(message, usage_of(said), finish, model=model))
+
+
+def _said(response: Response) -> AIMessage | None:
+    return next((message for message in response.result if isinstance(message, AIMessage)), None)
 
 
 def _settings(given: Request) -> dict[str, Any]:
@@ -82,14 +229,13 @@ def _settings(given: Request) -> dict[str, Any]:
 
 
 def _from_request(given: Request, history: History, format: Format) -> ModelRequest:
-    name = getattr(given.model, "model_name", None) or getattr(given.model, "model", None)
     tools = [described(tool) for tool in given.tools]
     return ModelRequest(
         history.messages,
         history.instructions,
         filter(None, tools),
         format.schema,
-        name if isinstance(name, str) else type(given.model).__name__,
+        name_of(given.model),
         as_json(_settings(given)),
         [as_json(it) for it, tool in zip(given.tools, tools, strict=True) if tool is None],
     )
@@ -111,14 +257,12 @@ def _to_request(
     return given.override(**changes)
 
 
-def _from_response(native: Response, format: Format) -> ModelResponse:
-    said = _said(native)
+def _from_response(native: Response, format: Format) -> Outcome[ModelResponse]:
+    said = _said(native) or AIMessage("")
     message = from_message(said)
     if native.structured_response is not None:
         message = format.spelled_out(message)
-    reasons = [said.response_metadata.get(name) for name in ("finish_reason", "stop_reason")]
-    finish = "length" if any(reason in _CUT_OFF for reason in reasons) else "stop"
-    return ModelResponse(message, usage_of(said), finish)
+    return outcome_of(said, message)
 
 
 def _to_response(

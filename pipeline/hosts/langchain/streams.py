@@ -4,20 +4,25 @@ So the real call runs without those callbacks, and they are told of what leaves 
 """
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import copy_context
+from copy import copy
+from functools import cached_property, partial
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackHandler, AsyncCallbackManager, BaseCallbackHandler
+from langchain_core.callbacks.manager import ahandle_event
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tools import BaseTool
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime
 
-from pipeline import TextChunk, ToolCall, thaw
+from pipeline import TextChunk, ToolCall, resolved, thaw
 from pipeline.values.ids import new_id
 
 
@@ -44,38 +49,130 @@ class Audience:
         manager.set_handlers(handlers)
         return manager
 
-    def unheard(self, *own: BaseCallbackHandler, writer: Any = None) -> RunnableConfig:
-        """The config for the real call. A graph that runs inside it does not stream either."""
-        configurable = {
-            key: it.override(stream_writer=writer) if writer and isinstance(it, Runtime) else it
-            for key, it in self._config.get("configurable", {}).items()
-            if not isinstance(it, StreamProtocol)
-        }
+    def unheard(self, *own: BaseCallbackHandler) -> RunnableConfig:
+        """The config for the real call, with these handlers in place of the audience's."""
         callbacks = self._only([*filter(self._is_ambient, self._all.handlers), *own])
-        return {**self._config, "callbacks": callbacks, "configurable": configurable}
+        return {**self._config, "callbacks": callbacks}
 
 
-async def retold(
-    config: RunnableConfig, call: ToolCall, writer: Any, run: Callable[[], Awaitable[Any]]
-) -> Any:
-    """Run a tool call unheard, and tell the audience of its start and of what `run` gives."""
-    audience, heard = Audience(config), config.copy()
-    told = await audience.manager.on_tool_start(
-        {"name": call.name}, str(call.args), inputs=thaw(call.args), tool_call_id=call.id
-    )
-    # LangGraph gives the tool this very dict, which it made for this call alone.
-    config.update(audience.unheard(writer=writer))
-    token = var_child_runnable_config.set(config.copy())
-    try:
-        output = await run()
-    except BaseException as error:
-        await told.on_tool_error(error)
-        raise
-    finally:
-        var_child_runnable_config.reset(token)
-        config.update(heard)
-    await told.on_tool_end(output)
-    return output
+class ToolAudience:
+    """Hears of a tool call's start at once, and of its end as that leaves the stack.
+
+    No layer sees what happens in between, such as a sub-agent's tokens or writes to the `custom`
+    stream. That is held back, and goes out only if no layer has changed the result.
+    """
+
+    def __init__(self, config: RunnableConfig, tool: BaseTool | None, call: ToolCall) -> None:
+        self._config, self._tool, self._call = config, tool, call
+        self._held: list[Callable[[], Any]] = []
+        self._run: Any = None
+
+    @cached_property
+    def _audience(self) -> Audience:
+        return Audience(self._config)
+
+    async def start(self) -> None:
+        """Tell of the call, with its tool's tags, by which a middleware may have hidden it."""
+        manager, tool, args = self._audience.manager, self._tool, thaw(self._call.args)
+        if tool is not None and manager.handlers:
+            manager.add_tags(tool.tags or [], inherit=False)
+            manager.add_metadata(tool.metadata or {}, inherit=False)
+            about = {"name": tool.name, "description": tool.description}
+            self._run = await manager.on_tool_start(
+                about, str(args), inputs=args, tool_call_id=self._call.id
+            )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Make one attempt. LangGraph gives the tool the very dict that it made for this call."""
+        self._held.clear()
+        config, heard = self._config, self._config.copy()
+        config.update(self._audience.unheard(*map(self._delayed, self._audience.manager.handlers)))
+        configurable = config.get("configurable", {})
+        config["configurable"] = {key: self._gated(value) for key, value in configurable.items()}
+        token = var_child_runnable_config.set(config.copy())
+        try:
+            yield
+        finally:
+            var_child_runnable_config.reset(token)
+            config.update(heard)
+
+    def _later(self, send: Callable[[Any], Any]) -> Callable[[Any], None]:
+        def hold(item: Any) -> None:
+            match item:
+                case (_, "tools", {"tool_call_id": self._call.id, "event": event}) if (
+                    event != "tool-output-delta"
+                ):
+                    pass  # The call's own start and end are told apart.
+                case _:
+                    self._held.append(partial(send, item))
+
+        return hold
+
+    def _gated(self, value: Any) -> Any:
+        if isinstance(value, StreamProtocol):
+            return StreamProtocol(self._later(value), value.modes)
+        if isinstance(value, Runtime):  # A writer looks at the config of whoever calls it.
+            write = value.stream_writer
+            return value.override(
+                stream_writer=lambda item: self._held.append(
+                    partial(copy_context().run, write, item)
+                )
+            )
+        return value
+
+    def _delayed(self, handler: BaseCallbackHandler) -> BaseCallbackHandler:
+        if type(handler).__module__.startswith("langgraph.") and hasattr(handler, "stream"):
+            gated: Any = copy(handler)
+            gated.stream = self._later(handler.stream)
+            return gated  # type: ignore[no-any-return]
+        delayed, own = _Streaming() if hasattr(handler, "tap_output_aiter") else _Inline(), set()
+
+        def hold(event: str, *args: Any, **about: Any) -> None:
+            parent = about.get("parent_run_id")
+            if event == "on_tool_start" and parent == self._audience.manager.parent_run_id:
+                own.add(about["run_id"])
+            if parent in own and self._run:
+                about["parent_run_id"] = self._run.run_id
+            if about.get("run_id") not in own or event == "on_custom_event":
+                if about.get("run_id") in own and self._run:
+                    about["run_id"] = self._run.run_id
+                unless = next((flag for kind, flag in _IGNORED if kind in event), None)
+                self._held.append(partial(ahandle_event, [handler], event, unless, *args, **about))
+
+        for event in _EVENTS:
+            setattr(delayed, event, partial(hold, event))
+        return delayed
+
+    async def end(self, output: Any, untouched: bool) -> None:
+        """Tell of what left the stack."""
+        for send in self._held if untouched else ():
+            await resolved(send())
+        if self._run:
+            await self._run.on_tool_end(output)
+
+    async def fail(self, error: BaseException) -> None:
+        """Tell of what was raised."""
+        if self._run:
+            await self._run.on_tool_error(error, tool_call_id=self._call.id)
+
+
+_EVENTS = [name for name in dir(BaseCallbackHandler) if name.startswith("on_")]
+_IGNORED = [(kind, f"ignore_{kind}") for kind in ("llm", "chat_model", "chain", "retriever")]
+_IGNORED += [("tool", "ignore_agent"), ("custom", "ignore_custom_event")]
+
+
+class _Inline(BaseCallbackHandler):
+    run_inline = True
+
+
+class _Streaming(_Inline):
+    """Having the `tap_` methods is what makes a model stream."""
+
+    def tap_output_aiter(self, run_id: Any, output: Any) -> Any:
+        return output
+
+    tap_output_iter = tap_output_aiter
 
 
 class Tap(AsyncCallbackHandler):
@@ -112,6 +209,8 @@ class Telling:
 
     async def end(self, message: AIMessage, *, streamed: bool) -> None:
         """Send all of the message that has not gone as text."""
+        if self._run is None:
+            return
         if streamed:
             blocks = [] if isinstance(message.content, str) else message.content
             rest = [it for it in blocks if isinstance(it, dict) and it.get("type") != "text"]
@@ -126,17 +225,28 @@ class Telling:
         await self._run.on_llm_end(LLMResult(generations=[[ChatGeneration(message=message)]]))
 
     async def _token(self, chunk: AIMessageChunk) -> None:
-        await self._run.on_llm_new_token(str(chunk.text), chunk=ChatGenerationChunk(message=chunk))
+        if self._run is not None:
+            await self._run.on_llm_new_token(
+                str(chunk.text), chunk=ChatGenerationChunk(message=chunk)
+            )
+
+
+def traced_as(model: Any) -> dict[str, Any]:
+    """What a model tells tracers of itself, such as `ls_provider`. It has no public way to ask."""
+    return dict(model._get_ls_params()) if hasattr(model, "_get_ls_params") else {}
 
 
 @asynccontextmanager
 async def telling(
-    audience: Audience, model: Any, name: str, messages: list[BaseMessage]
+    audience: Audience, model: Any, messages: list[BaseMessage]
 ) -> AsyncIterator[Telling]:
     """Tell the audience of a model call's start, and of its failure if it fails."""
+    if not audience.manager.handlers:
+        yield Telling(None)
+        return
     # Readers pick out a model's chunks by its tags, and price them by its name.
     audience.manager.add_tags(getattr(model, "tags", None) or [], inherit=False)
-    about = {"ls_model_name": name} | (getattr(model, "metadata", None) or {})
+    about = traced_as(model) | (getattr(model, "metadata", None) or {})
     audience.manager.add_metadata(about, inherit=False)
     kind = type(model).__name__
     (run,) = await audience.manager.on_chat_model_start({"name": kind}, [messages], name=kind)

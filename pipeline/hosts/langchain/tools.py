@@ -1,80 +1,245 @@
-"""LangChain's tool call, through the tool stack."""
+"""LangChain's tool calls, through the tool stack."""
 
+import json
 import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
-from attrs import evolve
-from langchain_core.messages import ToolMessage
+from attrs import Factory, define, evolve, frozen
+from langchain_core import tools as lc
+from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
+from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.errors import GraphBubbleUp
+from langgraph.prebuilt.tool_node import ToolCallRequest, ToolInvocationError, ToolRuntime
 from langgraph.types import Command
+from pydantic import BaseModel, ValidationError
 from returns.result import Success
 
-from pipeline import Context, Outcome, Tool, ToolCall, ToolResult
-from pipeline.hosts.langchain.messages import as_json, from_result, to_result
-from pipeline.hosts.langchain.state import update_of
-from pipeline.hosts.langchain.streams import retold
-from pipeline.hosts.shared import Beside, HostCall, declared
-from pipeline.values.frozen import EMPTY, thaw
+from pipeline import (
+    Context,
+    Crashed,
+    HookError,
+    Outcome,
+    Tool,
+    ToolCall,
+    ToolError,
+    ToolResult,
+    thaw,
+)
+from pipeline.hosts.langchain.messages import History, as_json, from_result, to_result
+from pipeline.hosts.langchain.pauses import resumable
+from pipeline.hosts.langchain.streams import ToolAudience
+from pipeline.hosts.langchain.turn import Host, Turn, messages_in, runtime_in, turn_for
+from pipeline.hosts.langchain.views import subclass, view
+from pipeline.hosts.translation import ByIdentity, Declared, arguments, latest_question, restored
+from pipeline.runtime import on_thread, run_blocking
+from pipeline.runtime.tools import as_result
+from pipeline.values.ids import new_id
+from pipeline.values.pauses import Path
 
-_described = Beside[Tool]()
+# Makes the real call, given its tool and LangChain's form of it.
+Execute: TypeAlias = Callable[[Context, Any, Any], Awaitable[Any]]
+
+# Tools as layers see them
+
+_described = ByIdentity[Tool]()
 
 
-def described(tool: BaseTool | dict[str, Any] | None) -> Tool | None:
+def described(tool: BaseTool | dict[str, Any]) -> Tool | None:
     """Our form of a tool, unless it is one of the provider's own."""
-
-    def describe(tool: Any) -> Tool:
-        it = convert_to_openai_tool(tool)["function"]
-        metadata = as_json(getattr(tool, "metadata", None) or {})
-        return declared(
-            it["name"], it.get("description", ""), it.get("parameters", EMPTY), metadata
-        )
-
     if isinstance(tool, BaseTool):
-        return _described.keep(tool, lambda: describe(tool))
-    return describe(tool) if tool and tool.keys() & {"function", "parameters"} else None
+        return _described.keep(tool, lambda: _describe(tool))
+    is_function = tool.keys() & {"function", "parameters", "input_schema"}
+    return _describe(tool) if is_function else None
 
 
-async def call_tool(call: HostCall, given: ToolCallRequest, handler: Any) -> Any:
+def _describe(tool: Any) -> Tool:
+    declared = convert_to_openai_tool(tool)["function"]
+    name, schema = declared["name"], as_json(declared.get("parameters", {}))
+    metadata = as_json(getattr(tool, "metadata", None) or {})
+    handler, model = Declared(), getattr(tool, "args_schema", None)
+    if isinstance(model, type) and issubclass(model, BaseModel):
+        # The tool's own has its validators, but may want arguments that LangGraph injects.
+        shown: Any = tool.tool_call_schema
+        whole = model.model_fields.keys() == shown.model_fields.keys()
+        handler = _Validated(None, name, model if whole else shown, tool.handle_validation_error)
+    elif isinstance(tool, lc.Tool):  # It takes one argument, by any name.
+        handler = _Validated(None, name, None, False)
+    return Tool(name, declared.get("description", ""), schema, handler, metadata=metadata)
+
+
+@frozen(eq=False)
+class _Validated(Declared):
+    """Settles arguments as the tool will, and words a mistake as LangChain does."""
+
+    name: str = ""
+    model: type[BaseModel] | None = None
+    wording: Any = False
+
+    def prepare(self, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+        if self.model is None:
+            return given, {}
+        try:
+            args = as_json(dict(self.model.model_validate(thaw(given))))
+        except ValidationError as error:
+            raise ToolError(self._worded(error, thaw(given))) from None
+        try:
+            json.dumps(args, allow_nan=False)
+        except ValueError:
+            raise ToolError("Invalid arguments. A number must be finite.") from None
+        return args, {}
+
+    def _worded(self, error: ValidationError, args: dict[str, Any]) -> str:
+        if not self.wording:
+            return ToolInvocationError(self.name, error, args, error.errors()).message
+        if callable(self.wording):
+            return str(self.wording(error))
+        return self.wording if isinstance(self.wording, str) else "Tool input validation error"
+
+
+def _arguments(ctx: Context, call: ToolCall, asked: ToolCall) -> dict[str, Any]:
+    """What to give the tool, so that it gets what the layers saw. No validator runs on its own
+    output, and a default that differs each time keeps the value that they saw."""
+    handler = ctx.tool and ctx.tool.handler
+    if not (isinstance(handler, _Validated) and handler.model and ctx.final):
+        return arguments(ctx, call, asked.args)
+    fields = handler.model.model_fields
+    made = [name for name in call.args if name in fields and fields[name].default_factory]
+    return thaw({name: call.args[name] for name in made} | dict(ctx.final.given))  # type: ignore[no-any-return]
+
+
+# A call
+
+
+@define
+class _Attempt:
+    """The call that the stack has let through, and what its tool `returned`."""
+
+    turn: Turn
+    at: Path
+    tools: Sequence[BaseTool]
+    call: dict[str, Any]
+    returned: list[Any] = Factory(list)
+
+
+_attempt: ContextVar[_Attempt | None] = ContextVar("hookstack_langchain_tool", default=None)
+
+
+async def call_tool(turn: Turn, given: ToolCallRequest, handler: Any) -> Any:
     """What `wrap_tool_call` returns. `handler` takes a context and a request."""
-    asked = ToolCall(given.tool_call["name"], given.tool_call["args"], given.tool_call["id"] or "")
-    config, written = given.runtime.config, list[Any]()
-    # No layer sees what a tool writes to the `custom` stream, so that waits for their verdict.
-    writer = written.append if call.hooks.tool else given.runtime.stream_writer
+    config = given.runtime.config
+    tools = [*given.runtime.tools, *filter(None, [given.tool])]
 
-    async def run(ctx: Context, edited: ToolCall) -> tuple[Outcome[ToolResult], Any]:
-        written.clear()
-        tools = {tool.name: tool for tool in given.runtime.tools}
-        request = replace(
-            given,
-            tool_call={**given.tool_call, "name": edited.name, "args": thaw(edited.args)},
-            tool=given.tool if edited.name == asked.name else tools.get(edited.name),
-            runtime=replace(given.runtime, config=config.copy(), stream_writer=writer),
+    def execute(ctx: Context, tool: Any, call: Any) -> Any:
+        if not turn.host.hooks.tool:
+            return handler(ctx, given)
+        runtime = replace(
+            given.runtime,
+            config=config.copy(),
+            stream_writer=runtime_in(config).stream_writer,
+            tools=[_checked(other, turn.host) for other in given.runtime.tools],
         )
-        native = await handler(ctx, request)
-        message = _answer_in(native, asked.id)
-        return Success(from_result(message) if message else ToolResult(None)), native
+        checked = tool and _checked(tool, turn.host)
+        return handler(ctx, replace(given, tool_call=call, tool=checked, runtime=runtime))
 
-    async def through() -> Any:
-        result, native, untouched = await call.tool(described(given.tool), asked, run)
-        if untouched:
-            for item in written:
-                given.runtime.stream_writer(item)
-            return native
+    return await _through(turn, config, tools, given.tool_call, execute)
+
+
+async def _through(
+    turn: Turn,
+    config: RunnableConfig,
+    tools: Sequence[BaseTool],
+    given: Any,
+    execute: Execute,
+    inside: Path = (),
+) -> Any:
+    """Run LangChain's form of a call, and give its form of what left the stack."""
+    asked = ToolCall(given["name"], as_json(given["args"]), given["id"] or "")
+    by_name = {tool.name: tool for tool in tools}
+    info, has_layers = runtime_in(config).execution_info, bool(turn.host.hooks.tool)
+    at = (*(inside or [info.task_id if info else new_id()]), asked.id or new_id())
+    messages = [one for one in messages_in(config) if isinstance(one, BaseMessage)]
+    history = tuple(History(None, messages).messages) if has_layers else ()
+    audience, hidden = ToolAudience(config, by_name.get(asked.name), asked), dict[Exception, str]()
+
+    async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
+        args = restored(_arguments(ctx, call, asked), asked.args, given["args"])
+        attempt = _Attempt(turn, at, tools, {**given, "name": call.name, "args": args})
+        token = _attempt.set(attempt)
+        try:
+            with audience.held() if has_layers else nullcontext():
+                native = await execute(ctx, by_name.get(call.name), attempt.call)
+        except Exception as error:
+            hidden[error] = ctx.redacted(ToolResult(str(error))).text
+            raise
+        finally:
+            _attempt.reset(token)
+        return _read(native, asked.id, attempt.returned)
+
+    def attempt() -> Awaitable[Any]:
+        within = turn.within(config, latest_question(history))
+        offered = filter(None, map(described, by_name.values()))
+        return turn.calls.tool(
+            asked, real, within, tools=offered, history=history, at=at, signals=(GraphBubbleUp,)
+        )
+
+    if has_layers:
+        await audience.start()
+    try:
+        with turn.calling(is_tool=True) as call:
+            try:
+                result, output, untouched = await resumable(call, at, config, attempt)
+            except GraphBubbleUp:
+                call.effects.clear()  # They are in the pause's record, or will be made again.
+                raise
+    except BaseException as error:
+        shown = _reworded(error, hidden.get(error))  # type: ignore[call-overload]
+        await audience.fail(shown)
+        if shown is error:
+            raise
+        raise shown from None
+    if not untouched:
         new = to_result(evolve(result, name=asked.name, call_id=asked.id))
-        old = _answer_in(native, asked.id)
-        return _replaced(native, old, _edited(old, new)) if old else new
+        old = _answer_in(output, asked.id)
+        output = _replaced(output, old, _edited(old, new)) if old else new
+    await audience.end(output, untouched)
+    # A result that is no error shows by itself that its tool ran.
+    turn.write(config, unless_only="" if result.is_error else "tool_ran")
+    return output
 
-    output = await (retold(config, asked, writer, through) if call.hooks.tool else through())
-    # A result that is no error shows that its tool ran, so it can stay a plain message.
-    succeeded = isinstance(output, ToolMessage) and output.status == "success"
-    if not (update := update_of(call)) or (succeeded and call.only_ran_a_tool):
-        return output
-    if isinstance(output, ToolMessage):
-        return Command(update={"messages": [output], **update})
-    return [*_listed(output), Command(update=update)]
+
+def _reworded(error: BaseException, text: str | None) -> BaseException:
+    """A middleware further out may show the model what an exception says."""
+    if text is None or text == str(error) or isinstance(error, GraphBubbleUp):
+        return error
+    with suppress(Exception):
+        return type(error)(text)
+    return ToolError(text)
+
+
+def _read(native: Any, id: str, returned: list[Any]) -> tuple[Outcome[ToolResult], Any]:
+    """Layers get the data that a tool returned, where LangChain could make only a `str` of it."""
+    message = _answer_in(native, id)
+    if message is None:
+        return Success(ToolResult(None)), native
+    result = from_result(message)
+    for value in returned[-1:]:
+        if not isinstance(value, str) and message.content == str(value):
+            with suppress(HookError):
+                data = as_result(value)
+                result = evolve(result, value=data.value, media=data.media)
+            if result.media:
+                shown = message.model_copy(update={"content": to_result(result).content})
+                native = _replaced(native, message, shown)
+    return Success(result), native
 
 
 def _listed(output: Any) -> list[Any]:
@@ -89,8 +254,8 @@ def _messages(output: Any) -> list[Any]:
 
 def _answer_in(output: Any, id: str) -> ToolMessage | None:
     """The call's result, in a message, a `Command`, or a list of those."""
-    messages = [message for it in _listed(output) for message in _messages(it)]
-    return next((it for it in messages if getattr(it, "tool_call_id", None) == id), None)
+    messages = [message for item in _listed(output) for message in _messages(item)]
+    return next((one for one in messages if getattr(one, "tool_call_id", None) == id), None)
 
 
 def _edited(old: ToolMessage, new: ToolMessage) -> ToolMessage:
@@ -108,8 +273,145 @@ def _replaced(output: Any, old: ToolMessage, new: ToolMessage) -> Any:
     if output is old:
         return new
     if isinstance(output, list):
-        return [_replaced(it, old, new) for it in output]
+        return [_replaced(item, old, new) for item in output]
     if isinstance(output, Command) and old in _messages(output):
         messages = _replaced(_messages(output), old, new)
         return replace(output, update={**output.update, "messages": messages})  # type: ignore[dict-item]
     return output
+
+
+# Tools that bring the stack with them
+
+
+def hooked_tool(tool: BaseTool, host: Host) -> BaseTool:
+    """The tool with `host`'s stack round each of its calls."""
+    made = subclass(type(tool), _Hooked)
+    _kinds[made] = type(tool), host
+    return view(tool, made)
+
+
+def _checked(tool: BaseTool, host: Host) -> BaseTool:
+    """The tool for the middlewares inside ours. If one changes the call, it is judged again."""
+    kind, own = _kinds.get(type(tool), (None, None))
+    return view(tool, _checking(kind if kind and own and own.hooks is host.hooks else type(tool)))
+
+
+# Each hooked class's real one, and its host if it has one of its own.
+_kinds = WeakKeyDictionary[type, tuple[type[BaseTool], Host | None]]()
+
+
+@cache
+def _checking(kind: type[BaseTool]) -> type[BaseTool]:
+    made = subclass(kind, _Hooked)
+    _kinds[made] = kind, None
+    return made
+
+
+@cache
+def _noting(kind: Any) -> Any:
+    """The class with a note of what each call returns, before LangChain makes a message of it."""
+
+    def noted(tool: BaseTool, value: Any) -> Any:
+        if attempt := _attempt.get():
+            is_pair = tool.response_format == "content_and_artifact" and isinstance(value, tuple)
+            attempt.returned += value[:1] if is_pair else [value]
+        return value
+
+    @wraps(kind._run)
+    def run(self: BaseTool, /, *args: Any, **kwargs: Any) -> Any:
+        return noted(self, kind._run(self, *args, **kwargs))
+
+    @wraps(kind._arun)
+    async def arun(self: BaseTool, /, *args: Any, **kwargs: Any) -> Any:
+        return noted(self, await kind._arun(self, *args, **kwargs))
+
+    return subclass(kind, _run=run, **({} if kind._arun is BaseTool._arun else {"_arun": arun}))
+
+
+class _Hooked:
+    """For a `BaseTool`."""
+
+    def invoke(self: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        if _is_judged(self, input):
+            return _real(self).invoke(input, config, **kwargs)
+
+        def invoke(ctx: Context, *given: Any) -> Awaitable[Any]:
+            return on_thread(lambda _: _real(self).invoke(*given, **kwargs), ctx)
+
+        return run_blocking(_invoked(self, input, config, invoke))
+
+    async def ainvoke(self: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        invoke = partial(_real(self).ainvoke, **kwargs)
+        if _is_judged(self, input):
+            return await invoke(input, config)
+        return await _invoked(self, input, config, lambda ctx, *given: invoke(*given))
+
+    def run(self, tool_input: Any, *_: Any, **options: Any) -> Any:
+        return self.invoke(*_as_invocation(self, tool_input, options))
+
+    async def arun(self, tool_input: Any, *_: Any, **options: Any) -> Any:
+        return await self.ainvoke(*_as_invocation(self, tool_input, options))
+
+
+def _as_invocation(tool: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    own = {name: options.get(name) for name in ("callbacks", "tags", "metadata", "run_name")}
+    config = {**(options.get("config") or {}), **{k: v for k, v in own.items() if v}}
+    id = options.get("tool_call_id")
+    return {"type": "tool_call", "name": tool.name, "args": args, "id": id} if id else args, config
+
+
+def _real(tool: BaseTool) -> BaseTool:
+    return view(tool, _noting(_kinds[type(tool)][0]))
+
+
+def _split(tool: BaseTool, args: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments that a model gives, and those that LangGraph has injected."""
+    if not isinstance(args, dict):
+        return {next(iter(tool.args), "input"): args}, {}
+    injected = {*get_all_basemodel_annotations(tool.get_input_schema())} - tool.args.keys()
+    injected |= {name for name, value in args.items() if isinstance(value, ToolRuntime)}
+    own = {name: value for name, value in args.items() if name not in injected}
+    return own, {name: args[name] for name in args.keys() - own.keys()}
+
+
+def _is_call(input: Any) -> bool:
+    return isinstance(input, dict) and input.get("type") == "tool_call"
+
+
+def _is_judged(tool: BaseTool, input: Any) -> bool:
+    attempt = _attempt.get()
+    if _kinds[type(tool)][1] or attempt is None:
+        return not _kinds[type(tool)][1]
+    if not _is_call(input) or tool.name != attempt.call["name"]:
+        return False
+    given, judged = input["args"], attempt.call["args"]
+    return given == judged or _split(tool, given)[0] == _split(tool, judged)[0]  # type: ignore[no-any-return]
+
+
+async def _invoked(tool: BaseTool, input: Any, config: Any, invoke: Any) -> Any:
+    config, host, outer = ensure_config(config), _kinds[type(tool)][1], _attempt.get()
+    if host:
+        turn, inside = await turn_for(host, config), ()
+    else:
+        assert outer is not None
+        turn, inside = outer.turn, (*outer.at, "changed")
+    args, injected = _split(tool, input["args"] if _is_call(input) else input)
+    id = input["id"] if _is_call(input) else None
+    given = {"type": "tool_call", "name": tool.name, "args": args, "id": id or new_id()}
+    returned: list[Any] = []
+
+    async def execute(ctx: Context, found: Any, call: Any) -> Any:
+        if found is None:
+            raise Crashed(f"A layer made {tool.name} a call of another tool, which is not here.")
+        output = await invoke(ctx, {**call, "args": call["args"] | injected}, config)
+        attempt = _attempt.get()
+        returned[:] = [output, *(attempt.returned if attempt else ())]
+        return output
+
+    output = await _through(turn, config, [tool], given, execute, inside)
+    if id or not isinstance(output, ToolMessage):
+        return output
+    # With no call's id, LangChain gives the bare value.
+    if returned[1:] and output is returned[0]:
+        return returned[-1]
+    return from_result(output).text if output.status == "error" else thaw(from_result(output).value)

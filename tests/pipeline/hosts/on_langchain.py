@@ -9,10 +9,12 @@ from langchain_core.language_models.chat_models import generate_from_stream
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command
 
+from pipeline import Approve, Edit, Reject
 from pipeline.hosts.langchain import middleware
-from tests.pipeline.hosts.script import Host, Turn
+from pipeline.stores import MemoryStore
+from tests.pipeline.hosts.script import Host, Turn, Waiting
 
 MODES = ["messages", "updates", "values", "custom", "tasks", "checkpoints", "debug", "tools"]
 
@@ -53,39 +55,66 @@ def saying(text):
     return {"messages": [{"role": "user", "content": text}]}
 
 
+def deciding(waiting, decision):
+    """A decision, as the users of LangChain's human-in-the-loop middleware send it."""
+    match decision:
+        case Approve():
+            decision = {"type": "approve"}
+        case Reject(reason):
+            decision = {"type": "reject", "message": reason}
+        case Edit(args):
+            decision = {"type": "edit", "edited_action": {"name": waiting.name, "args": dict(args)}}
+    return {"decisions": [decision]}
+
+
 class OnLangChain(Host):
     column = "LangChain"
     cells = {
         "turns": "no",
-        "pause": "no",
-        "partial": "no",
-        "trace": "no",
+        "pause": "yes, with a checkpointer",
         "session": "yes, with a checkpointer",
         "user": "yes, with a store",
-        "artifacts": "no",
+        "artifacts": "yes, with `store=`",
         "memory": "no",
         "model": "no",
         "raises": "no, as without hooks",
     }
 
     def __init__(self, script, hooks, tools=()):
-        kept = {"checkpointer": InMemorySaver(), "store": InMemoryStore()}
-        self.agent = agent_for(script, hooks, tools, system_prompt="Help.", **kept)
+        self.agent = create_agent(
+            ScriptedChat(script=script),
+            tools,
+            system_prompt="Help.",
+            middleware=[middleware(hooks, store=MemoryStore())],
+            checkpointer=InMemorySaver(),
+        )
+        self.waiting = {}
 
-    async def say(self, text, *, user="u1", session="s1", state=None, on_chunk=None):
+    async def say(self, text, **options):
+        return await self.turn(saying(text), **options)
+
+    async def resume(self, decisions, **options):
+        answers = {id: deciding(self.waiting[id], decision) for id, decision in decisions.items()}
+        return await self.turn(Command(resume=answers), **options)
+
+    async def turn(self, given, *, user="u1", session="s1", state=None, on_chunk=None):
         turn = Turn()
 
         def take(mode, event):
             turn.shown += repr(event)
             if mode == "values":
                 turn.text = event["messages"][-1].text
+                for asked in event.get("__interrupt__", ()):
+                    [action] = asked.value["action_requests"]
+                    self.waiting[asked.id] = Waiting(asked.id, *action.values())
+                    turn.pending.append(self.waiting[asked.id])
             elif mode == "messages" and isinstance(event[0], AIMessage) and event[0].text:
                 turn.chunks.append(event[0].text)
                 on_chunk(event[0].text)
 
         config = {"configurable": {"thread_id": f"{user}/{session}"}}
         context = {"user_id": user, "hook_state": state}
-        await self.run(take, bool(on_chunk), saying(text), config, context=context)
+        await self.run(take, bool(on_chunk), given, config, context=context)
         return turn
 
     async def run(self, take, stream, *asked, **options):

@@ -21,6 +21,8 @@ DRIVERS = {
     "probe": ("on_probe.OnProbe", "pipeline"),
     "adk": ("on_adk.OnAdk", "google.adk"),
     "adk-resumable": ("on_adk.OnAdkResumable", "google.adk"),
+    "langchain": ("on_langchain.OnLangChain", "langchain"),
+    "langchain-sync": ("on_langchain.OnLangChainSync", "langchain"),
     "genai": ("on_genai.OnGenai", "google.genai"),
     "genai-sync": ("on_genai.OnGenaiSync", "google.genai"),
     "pydantic-ai": ("on_pydantic_ai.OnPydanticAi", "pydantic_ai"),

@@ -328,7 +328,7 @@ async def test_a_quota_is_exact_in_concurrent_sessions(host, per):
 
 async def test_a_call_that_fails_still_counts(host):
     agent = host(script := Script(OVERLOADED, "ok"), Hooks(model=[budget(calls=1, per="user")]))
-    with pytest.raises(Exception, match=r"Overloaded|^$"):
+    with pytest.raises(Exception, match=r"Overloaded|^$|^\n"):
         await agent.say("hi")
     with pytest.raises(LimitExceeded):
         await agent.say("hi", session="s2")

@@ -21,7 +21,8 @@ def test_the_docs_show_the_table():
 
 
 @pytest.mark.parametrize(
-    ("extra", "module"), [("adk", "google.adk"), ("pydantic-ai", "pydantic_ai")]
+    ("extra", "module"),
+    [("adk", "google.adk"), ("langchain", "langchain"), ("pydantic-ai", "pydantic_ai")],
 )
 def test_a_missing_extra_is_named(extra, module):
     host = extra.replace("-", "_")

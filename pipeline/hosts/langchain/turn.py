@@ -1,0 +1,329 @@
+"""One invocation of a graph as one run of ours, and the channel that checkpoints its state."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import copy
+from functools import cached_property
+from typing import Annotated, Any, NotRequired, Self
+
+from attrs import Factory, define, fields_dict, frozen
+from langchain.agents.middleware.types import AgentState, PrivateStateAttr
+from langchain_core.runnables import RunnableConfig
+from langgraph.channels import LastValue
+from langgraph.runtime import Runtime as GraphRuntime
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
+from pydantic import SecretStr
+from typing_extensions import TypedDict
+
+from pipeline import Context, Delete, Hooks, Message, Set, Usage
+from pipeline.hosts.storage import Documents, packed, unpacked
+from pipeline.hosts.translation import HostTurn
+from pipeline.runtime import Run, Runtime, Send
+from pipeline.stores import Store
+from pipeline.values.effects import TURN, Effect, Scope, scope_of
+from pipeline.values.frozen import EMPTY, thaw
+
+CHANNEL = "hookstack"
+NOTE = "temp:hookstack:"  # What is known of the turn is in the channel too, out of layers' sight.
+POINTS: Any = ("model", "tool")
+# What LangGraph puts in a node's `configurable`. A middleware's hooks are given no other way to
+# write state without changing what they return, which the middlewares round them would notice.
+_READ, _WRITE, _RUNTIME = "__pregel_read", "__pregel_send", "__pregel_runtime"
+
+
+@frozen(eq=False, slots=False)
+class Host:
+    """What `middleware`, `wrap_model` or `wrap_tools` was given."""
+
+    runtime: Runtime
+    app: str
+    store: Store | None
+
+    @property
+    def hooks(self) -> Hooks:
+        """Its layers."""
+        return self.runtime.hooks
+
+    @cached_property
+    def without_exact_store(self) -> Runtime:
+        """Raises if a quota would count in state that is lost, or that two processes overwrite."""
+        return Runtime(self.hooks, host="LangChain", points=POINTS, scopes=["session"])
+
+
+@define(eq=False)
+class Call:
+    """A call that is under way, and what its layers have written to the thread's state."""
+
+    turn: "Turn"
+    outer: "Call | None"
+    effects: list[Effect] = Factory(list)
+    is_tool: bool = False
+    has_agent: bool = False  # An agent has run inside it, as part of the same turn.
+
+
+_current: ContextVar[Call | None] = ContextVar("hookstack_langchain_call", default=None)
+
+
+def _under_way() -> Iterator[Call]:
+    call = _current.get()
+    while call:
+        yield call
+        call = call.outer
+
+
+def _tool_call_of(host: Host) -> Call | None:
+    own = (call for call in _under_way() if call.turn.host.hooks is host.hooks)
+    return next((call for call in own if call.is_tool), None)
+
+
+class Turn:
+    """The calls of one invocation. That of an agent inside a tool has the `caller`'s run.
+
+    `kept` is what the graph's channel holds, or `None` if the graph has none of ours.
+    """
+
+    def __init__(self, host: Host, config: RunnableConfig, kept: Mapping[str, Any] | None) -> None:
+        self.host, self.caller = host, _tool_call_of(host)
+        self._has_channel, kept = kept is not None, kept or EMPTY
+        self._noted = {k.removeprefix(NOTE): v for k, v in kept.items() if k.startswith(NOTE)}
+        self._unsent: list[Effect] = []
+        self._stored: Sequence[Scope] = ()
+        notes = thaw(self._noted)
+        if self.caller:
+            self.caller.has_agent = True
+            self.run: Run = self.caller.turn.run
+        else:
+            state = {key: value for key, value in kept.items() if not key.startswith(NOTE)}
+            self.run = self._begin(config, state, notes)
+        self.calls = HostTurn(self.run, notes)
+
+    def _begin(self, config: RunnableConfig, state: dict[str, Any], notes: dict[str, Any]) -> Run:
+        host, graph_store = self.host, runtime_in(config).store
+        user_id = notes.setdefault("user", _user_id(config))
+        thread = config.get("configurable", {}).get("thread_id")
+        services: Any = host.store or (None if graph_store is None else _documents(graph_store))
+        if host.store is None and not isinstance(graph_store, InMemoryStore):
+            host.without_exact_store  # noqa: B018
+        if services is not None:
+            self._stored = ["app", "user"] if user_id else ["app"]
+        if thread is not None and not self._has_channel:
+            self._stored = ["app", "user", "session"]
+        usage = {name: notes.get(name, 0) for name in fields_dict(Usage)}
+        saved = {"usage": usage, "refusals": notes.get("refusals", ())}
+        return host.runtime.begin(
+            app=host.app,
+            user_id=user_id,
+            session_id="" if thread is None else str(thread),
+            id=notes.get("id", ""),
+            state=state,
+            services=services,
+            scopes=self._stored,
+            saved=saved,
+            on_write=self._wrote,
+        )
+
+    def _wrote(self, effects: Sequence[Effect]) -> None:
+        call = next((call for call in _under_way() if call.turn.run is self.run), None)
+        (call.effects if call else self._unsent).extend(
+            effect
+            for effect in effects
+            if scope_of(effect.key) not in self._stored or effect.key.startswith(TURN)
+        )
+
+    async def start(self, config: RunnableConfig) -> None:
+        """Set what the caller gave as `hook_state`."""
+        if not self.caller and (state := _given(config, "hook_state")):
+            await self.run.apply(*[Set(key, value) for key, value in state.items()])
+
+    def within(
+        self,
+        config: RunnableConfig,
+        message: Message | None,
+        send: Send | None = None,
+        aside: bool = False,
+    ) -> Context:
+        """The context for one call."""
+        runtime = runtime_in(config)
+        return self.run.context(
+            agent=config.get("metadata", {}).get("lc_agent_name") or "agent",
+            host=runtime,
+            deps=runtime.context,
+            send=send,
+            message=message,
+            delegated=aside or self.caller is not None,
+        )
+
+    @contextmanager
+    def calling(self, is_tool: bool = False) -> Iterator[Call]:
+        """Collect a call's writes. They are due for the next `update`, even if it raises."""
+        call = Call(self, _current.get(), is_tool=is_tool)
+        token = _current.set(call)
+        try:
+            yield call
+        finally:
+            _current.reset(token)
+            (self.caller.effects if self.caller else self._unsent).extend(call.effects)
+
+    def update(self, *first: Effect, unless_only: str = "") -> dict[str, Any]:
+        """What has changed since the last one, as an update of the graph's state."""
+        notes = dict(self.calls.notes)
+        if not self.caller:
+            saved = self.run.saved()
+            notes |= {"id": saved["id"], "refusals": saved["refusals"], **saved["usage"]}
+        changes: list[Effect] = [Delete(NOTE + key) for key in self._noted if key not in notes]
+        changes += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
+        effects, self._unsent = [*first, *self._unsent, *changes], []
+        if not self._has_channel or all(one.key == NOTE + unless_only for one in effects):
+            return {}
+        self._noted = notes
+        return {CHANNEL: _sealed(packed(effects), _Live(self.host, self))}
+
+    def write(self, config: RunnableConfig, unless_only: str = "") -> None:
+        """Add the `update` to the writes of the node that is running."""
+        if update := self.update(unless_only=unless_only):
+            config["configurable"][_WRITE](list(update.items()))
+
+
+async def begin(host: Host, config: RunnableConfig, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The update that starts an invocation, in which only the session's keys are left."""
+    before = _state(state[CHANNEL])
+    lasting = ("session",) if _user_id(config) else ("session", "user")
+    over = [key for key in before if scope_of(key) not in lasting or key.startswith(TURN)]
+    turn = Turn(host, config, {key: before[key] for key in before.keys() - over})
+    await turn.start(config)
+    return turn.update(*map(Delete, over))
+
+
+def turn_in_channel(config: RunnableConfig) -> Turn | None:
+    """The turn of the agent that is running, if that has our middleware."""
+    try:
+        held = config["configurable"][_READ](CHANNEL)
+    except KeyError:
+        return None
+    live = _live(held)
+    if live.host and live.turn is None:  # It has come from a checkpoint.
+        live.turn = Turn(live.host, config, _state(held))
+    return live.turn
+
+
+async def turn_for(host: Host, config: RunnableConfig) -> Turn:
+    """The turn for a wrapped model or tool, whichever graph calls it, or none."""
+    turn = turn_in_channel(config)
+    if turn and turn.host.hooks is host.hooks:
+        return turn
+    # A graph makes this function anew for each invocation, and drops it at the end.
+    invocation = vars(runtime_in(config).stream_writer) if in_graph(config) else {}
+    turns = invocation.setdefault("hookstack_turns", {})
+    key = host, _tool_call_of(host)
+    if key not in turns:
+        turns[key] = Turn(host, config, None)
+        await turns[key].start(config)
+    return turns[key]  # type: ignore[no-any-return]
+
+
+def in_graph(config: RunnableConfig) -> bool:
+    """Whether this is the config of a node, or of a call that one makes."""
+    return _READ in config.get("configurable", {})
+
+
+def messages_in(config: RunnableConfig) -> Sequence[Any]:
+    """The conversation in the state of the graph that is running."""
+    try:
+        return list(config["configurable"][_READ]("messages") or ())
+    except (KeyError, TypeError):
+        return ()
+
+
+def runtime_in(config: RunnableConfig) -> GraphRuntime[Any]:
+    """What `get_runtime` would give for this config, or an empty one outside a graph."""
+    return config.get("configurable", {}).get(_RUNTIME) or GraphRuntime()
+
+
+def _user_id(config: RunnableConfig) -> str:
+    server = runtime_in(config).server_info
+    user_id = server.user.identity if server and server.user else _given(config, "user_id")
+    return "" if user_id is None else str(user_id)
+
+
+def _given(config: RunnableConfig, name: str) -> Any:
+    """A field of the run's `context`, or else of its `configurable`."""
+    context = runtime_in(config).context
+    value = context.get(name) if isinstance(context, Mapping) else getattr(context, name, None)
+    return config.get("configurable", {}).get(name) if value is None else value
+
+
+def _documents(store: BaseStore) -> Documents:
+    return Documents(
+        lambda scope, owner: getattr(store.get((CHANNEL, scope), owner), "value", None),
+        lambda scope, owner, document: store.put((CHANNEL, scope), owner, document, index=False),
+    )
+
+
+# The channel
+
+
+@define
+class _Live:
+    """Goes from step to step on the channel's value, and into no checkpoint or copy."""
+
+    host: Host | None = None
+    turn: Turn | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Live, ()
+
+
+def _sealed(text: str, live: _Live) -> SecretStr:
+    value = SecretStr(text)
+    vars(value)["live"] = live
+    return value
+
+
+def _live(value: object) -> _Live:
+    return getattr(value, "live", None) or _Live()
+
+
+def _state(*updates: SecretStr | str) -> Mapping[str, Any]:
+    return unpacked(*[one if isinstance(one, str) else one.get_secret_value() for one in updates])
+
+
+class _Channel(LastValue[Any]):
+    """Takes lists of effects, so those of parallel calls add up.
+
+    Streams show every channel, but not the inside of a `SecretStr`. A checkpoint gets the plain
+    string, as LangGraph loads only the types on its list, and gives any other back as plain too.
+    """
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(Any, CHANNEL)
+        self.host, self.value = host, _sealed(packed(()), _Live(host))
+
+    def update(self, values: Sequence[Any]) -> bool:
+        if not values:
+            return False
+        state = _state(self.value, *values)
+        # A write that was loaded with a checkpoint has no turn, and no turn knows of it.
+        turns = {_live(value).turn for value in values}
+        live = _Live(self.host, turns.pop() if len(turns) == 1 else None)
+        self.value = _sealed(packed(map(Set, state, state.values())), live)
+        return True
+
+    def copy(self) -> Self:
+        return copy(self)
+
+    def checkpoint(self) -> Any:
+        return self.value.get_secret_value()
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        loaded = type(self)(self.host)
+        if isinstance(checkpoint, str):
+            loaded.value = _sealed(checkpoint, _Live(self.host))
+        return loaded
+
+
+def state_schema(host: Host) -> Any:
+    """The state of an agent with this host's middleware."""
+    field = NotRequired[Annotated[Any, PrivateStateAttr, _Channel(host)]]
+    return TypedDict("HookState", {**AgentState.__annotations__, CHANNEL: field})  # type: ignore[operator]
