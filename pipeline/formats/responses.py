@@ -70,31 +70,34 @@ def _input(request: ModelRequest, server: str) -> list[Json]:
 
 @cache
 def _converter(server: str) -> Callable[[Sequence[Message]], list[Json]]:
-    return each_once(partial(_items, server=server))
+    return each_once(partial(items_of, server=server))
 
 
-def _items(message: Message, server: str) -> Iterator[Json]:
+def items_of(message: Message, server: str) -> Iterator[Json]:
+    """One message, as a request's input."""
     if message.role == "model":
         yield from _output(message, server)
         return
     for result in message.tool_results:
-        output = _content([result_text(result), *result.media])
+        output = _content([result_text(result), *result.media], server)
         yield {"type": "function_call_output", "call_id": result.call_id, "output": output}
     if said := [part for part in message.parts if isinstance(part, str | Media) and part]:
-        yield {"role": "user", "content": _content(said)}
+        yield {"role": "user", "content": _content(said, server)}
 
 
-def _content(parts: Sequence[str | Media]) -> str | list[Json]:
-    content = [_input_part(part) for part in parts]
+def _content(parts: Sequence[str | Media], server: str) -> str | list[Json]:
+    content = [_input_part(part, server) for part in parts]
     if all(part["type"] == "input_text" for part in content):
         return "".join([part["text"] for part in content])
     return content
 
 
-def _input_part(part: str | Media) -> Json:
+def _input_part(part: str | Media, server: str) -> Json:
     if isinstance(part, str):
         return {"type": "input_text", "text": str(part)}
     kind, url = kind_of(part), url_of(part)
+    if (kept := part.provider.get(server)) and kept.get("of") == fingerprint(part.uri or url):
+        return dict(kept["part"])  # It may be a file's id, or have a `detail`.
     if url and kind in IMAGES:
         return {"type": "input_image", "image_url": url, "detail": "auto"}
     if url and kind == "application/pdf":
@@ -216,11 +219,12 @@ class Answer:
         for item in items:
             kept = {"id": item["id"]} if reasoned and item.get("id") else {}
             cut = item.get("status", status) != "completed" and status != "completed"
-            parts += self._parts(item, kept, cut)
+            parts += self.parts(item, kept, cut)
         finish = "stop" if finish == "completed" else finish
         return ModelResponse(Message("model", parts), self.usage, finish, model=self.model)
 
-    def _parts(self, item: Json, kept: Json, cut: bool) -> list[Part]:
+    def parts(self, item: Json, kept: Json, cut: bool = False) -> list[Part]:
+        """One item of output. `kept` is its provider data, and `cut` says that it is unfinished."""
         match item["type"]:
             case "message":
                 return self._text(item, kept)

@@ -28,6 +28,8 @@ DRIVERS = {
     "pydantic-ai": ("on_pydantic_ai.OnPydanticAi", "pydantic_ai"),
     "pydantic-ai-history": ("on_pydantic_ai.OnPydanticAiByHistory", "pydantic_ai"),
     "pydantic-ai-store": ("on_pydantic_ai.OnPydanticAiWithStore", "pydantic_ai"),
+    "openai-agents": ("on_openai_agents.OnOpenAIAgents", "agents"),
+    "openai-agents-stored": ("on_openai_agents.OnOpenAIAgentsStored", "agents"),
 }
 
 

@@ -1,0 +1,349 @@
+"""The SDK's model call, through the model stack."""
+
+import dataclasses
+from collections.abc import AsyncIterator, Iterator, Mapping
+from copy import copy
+from inspect import signature
+from typing import Any, NamedTuple
+
+import agents
+from agents import FunctionTool, Handoff, ModelSettings
+from pydantic_core import to_jsonable_python
+from returns.result import Failure, Success
+
+from pipeline import (
+    Context,
+    Crashed,
+    HookError,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Outcome,
+    TextChunk,
+    Tool,
+    Usage,
+    thaw,
+)
+from pipeline.formats.errors import broken_off
+from pipeline.formats.history import fingerprint
+from pipeline.hosts.openai_agents import sdk
+from pipeline.hosts.openai_agents.items import History, Reader, dumped, output_of, refusal_of
+from pipeline.hosts.openai_agents.streams import ENDS, Relay, Unheld
+from pipeline.hosts.openai_agents.tools import declared, hosted_kind
+from pipeline.hosts.openai_agents.turn import Hooked, Visit, inside
+from pipeline.hosts.streams import relayed
+from pipeline.hosts.translation import Declared, ModelInfo, restored
+from pipeline.runtime import Problem, refuse
+from pipeline.runtime.models import fit_for_history
+
+_PARAMETERS = list(signature(agents.Model.get_response).parameters)[1:]
+_SETTINGS = [field.name for field in dataclasses.fields(ModelSettings)]
+# These say how to send a request, and may hold keys.
+_TRANSPORT = ("extra_headers", "extra_query", "retry", "timeout")
+_CHOICES = ("auto", "required", "none")
+
+
+class Native(NamedTuple):
+    """What the model gave: its response or, in a stream, its last event and its output."""
+
+    whole: Any
+    output: list[Any]
+
+
+class HookedModel:
+    """Stands for the model that the SDK chose for one agent, in one run."""
+
+    def __init__(self, model: agents.Model, hooked: Hooked, visit: Visit) -> None:
+        self._model, self._hooked, self._visit = model, hooked, visit
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:  # The SDK checks some settings by the kind of model.
+        return type(self._model)
+
+    def _reports_dispatch(self, *, stream: bool) -> bool:
+        return False  # A layer may answer for it.
+
+    async def get_response(self, *args: Any, **given: Any) -> Any:
+        """The response that left the stack."""
+        return await self._ask(dict(zip(_PARAMETERS, args, strict=False), **given), None)
+
+    def stream_response(self, *args: Any, **given: Any) -> AsyncIterator[Any]:
+        """Its events."""
+        given |= zip(_PARAMETERS, args, strict=False)
+        kind = Relay if self._hooked.stacks.hooks.model else Unheld
+        return relayed(lambda emit: self._ask(given, kind(emit)), str)
+
+    async def _ask(self, given: dict[str, Any], relay: Relay | None) -> Any:
+        try:
+            with inside(None):
+                return await self._through(given, relay)
+        except HookError as failure:
+            raise sdk.raisable(failure) from failure.cause
+
+    async def _through(self, given: dict[str, Any], relay: Relay | None) -> Any:
+        visit, hooked, model = self._visit, self._hooked, self._model
+        if hooked.stacks.hooks.model:
+            refuse(_unseen(given, visit.session), hooked.runtime.waived)
+        turn, asked = visit.turn, _Request(given, _name(model), visit)
+        request = asked.ours
+
+        async def real(ctx: Context, edited: ModelRequest) -> tuple[Outcome[Any], Native]:
+            chosen = model if edited.model == request.model else _renamed(model, edited.model)
+            if relay:
+                return await _streamed(ctx, chosen, asked.theirs(edited), relay)
+            whole = await chosen.get_response(**asked.theirs(edited))
+            return _read(whole.output, _usage(whole.usage), {}), Native(whole, whole.output)
+
+        within = visit.within(hooked, request.messages, visit.context, relay and relay.send)
+        at = (*visit.at, turn.host.run.model_calls)
+        about = _about(model, given)
+        result, native, untouched = await turn.host.model(request, real, within, about=about, at=at)
+        if isinstance(result, Success):
+            response = result.unwrap() if untouched else fit_for_history(result.unwrap())
+            turn.histories[visit.at] = (*request.messages, response.message)
+            if untouched and native:
+                return await relay.release() if relay else native.whole
+            output = output_of(response.message, native.output if native else ())
+        elif untouched and native:  # The SDK has its own way to say it. No layer saw any text.
+            output = [item for item in native.output if _only_refuses(item)]
+        else:
+            text, structured = result.failure().message, request.output_schema is not None
+            output = [refusal_of(text, forgettable=turn.host.forgettable, structured=structured)]
+            if relay and not structured:
+                await relay.send(TextChunk(text))
+        whole = native and native.whole
+        if relay:
+            is_usable = (
+                untouched or isinstance(result, Success) or (whole and whole.type == ENDS[0])
+            )
+            return await relay.replace(output, request.model, whole if is_usable else None)
+        if whole is None:
+            return agents.ModelResponse(output, agents.Usage(), None)
+        whole = copy(whole)
+        whole.output = output
+        return whole
+
+
+def _unseen(given: Mapping[str, Any], session: Any) -> Iterator[Problem]:
+    """What would reach a model, or stay at the provider, without passing the layers."""
+    settings = given["model_settings"]
+    extras = {**(settings.extra_args or {}), **dict(settings.extra_body or {}), **given}
+    if any(
+        extras.get(name) for name in ("previous_response_id", "conversation_id", "conversation")
+    ):
+        yield Problem(
+            "provider-history",
+            "With `previous_response_id` or `conversation_id`, the provider keeps a history that "
+            "layers cannot see or edit. Pass a `session` instead.",
+        )
+    if given.get("prompt"):
+        yield Problem(
+            "stored-prompt",
+            "A stored `prompt` brings text and tools that layers cannot see. Use `instructions`.",
+        )
+    if hasattr(session, "run_compaction"):
+        yield Problem(
+            "session-compaction",
+            "This session sends its history to a model that layers cannot see. Use a plain "
+            "session, and the `compact` middleware.",
+        )
+
+
+# Requests
+
+
+class _Request:
+    """The arguments of `Model.get_response`, as `ours`."""
+
+    def __init__(self, given: dict[str, Any], model: str, visit: Visit) -> None:
+        failed = visit.turn.host.notes.get("failed", ())
+        self._given, self._history = given, History(given["input"], failed, visit.values)
+        schema = given["output_schema"]
+        self._hosted = [(hosted_kind(it), it) for it in given["tools"] if hosted_kind(it)]
+        local = [it for it in given["tools"] if not hosted_kind(it)]
+        self.ours = ModelRequest(
+            self._history.messages,
+            given["system_instructions"] or "",
+            [*map(declared, local), *map(_handoff, given["handoffs"])],
+            schema.json_schema() if schema and not schema.is_plain_text() else None,
+            model,
+            to_jsonable_python(_settings(given["model_settings"]), fallback=str),
+            [{"type": kind} for kind, _ in self._hosted],
+        )
+
+    def theirs(self, edited: ModelRequest) -> dict[str, Any]:
+        """The arguments after the layers' edits."""
+        given, ours = dict(self._given), self.ours
+        if edited.messages is not ours.messages or not self._history.is_whole:
+            given["input"] = self._history.written(edited.messages)
+        if edited.instructions != ours.instructions:
+            given["system_instructions"] = edited.instructions or None
+        if edited.tools is not ours.tools or edited.provider_tools != ours.provider_tools:
+            offered = list(map(self._tool, edited.tools))
+            given["handoffs"] = [it for it in offered if isinstance(it, Handoff)]
+            local = [it for it in offered if not isinstance(it, Handoff)]
+            given["tools"] = [*local, *self._provider_tools(edited)]
+        if edited.settings != ours.settings:
+            given["model_settings"] = self._model_settings(edited.settings)
+        if edited.output_schema != ours.output_schema:
+            given["output_schema"] = edited.output_schema and _Schema(thaw(edited.output_schema))
+        return given
+
+    def _tool(self, tool: Tool) -> Any:
+        native = getattr(tool.handler, "native", None)
+        if native is not None and tool in self.ours.tools:
+            return native
+        name, description, schema = tool.name, tool.description, thaw(tool.schema)
+        if isinstance(native, Handoff):
+            return dataclasses.replace(
+                native, tool_name=name, tool_description=description, input_json_schema=schema
+            )
+        was = next((it.schema for it in self.ours.tools if it.handler is tool.handler), None)
+        strict = was == tool.schema and getattr(native, "strict_json_schema", False)
+        return FunctionTool(name, description, schema, _never_run, strict)
+
+    def _provider_tools(self, edited: ModelRequest) -> Iterator[Any]:
+        hosted = list(self._hosted)
+        for spec in edited.provider_tools:
+            same = next((it for it in hosted if spec == {"type": it[0]}), None)
+            if same:
+                hosted.remove(same)
+            # The SDK sends this tool's `tool_config` as it is, whatever its type.
+            yield same[1] if same else agents.CodeInterpreterTool(thaw(spec))
+
+    def _model_settings(self, edited: Mapping[str, Any]) -> ModelSettings:
+        plain = self._given["model_settings"]
+        before = _settings(plain)
+        after = restored(edited, self.ours.settings, before)
+        if after.get("tool_choice") == before.get("tool_choice"):
+            after["tool_choice"] = plain.tool_choice
+        elif isinstance(choice := after.get("tool_choice"), dict):
+            after["tool_choice"] = choice.get("name") or choice.get("function", {}).get("name")
+        if "max_output_tokens" in after:
+            after["max_tokens"] = after.pop("max_output_tokens")
+        own = {name: after.pop(name, None) for name in _SETTINGS if name not in _TRANSPORT}
+        own["extra_args"] = {
+            **(plain.extra_args or {}),
+            **(own["extra_args"] or {}),
+            **after,
+        } or None
+        return dataclasses.replace(plain, **own)  # type: ignore[no-any-return]
+
+
+async def _never_run(context: Any, arguments: str) -> None:
+    """The SDK runs the agent's tools, and not those that the model was shown."""
+
+
+class _Schema(agents.AgentOutputSchema):
+    """An output schema that a layer gave. The SDK still parses by the agent's own."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        super().__init__(dict, strict_json_schema=False)
+        self._schema = schema
+
+    def json_schema(self) -> dict[str, Any]:
+        return self._schema
+
+
+def _handoff(handoff: Handoff[Any, Any]) -> Tool:
+    told = handoff.tool_name, handoff.tool_description, handoff.input_json_schema
+    return Tool(*told, Declared(handoff), metadata={"handoff": True})
+
+
+def _settings(settings: ModelSettings) -> dict[str, Any]:
+    """Those that layers see. `extra_args` may hold keys too."""
+    shown = [name for name in _SETTINGS if name not in (*_TRANSPORT, "extra_args")]
+    values = {name: value for name in shown if (value := getattr(settings, name)) is not None}
+    if isinstance(choice := values.get("tool_choice"), str) and choice not in _CHOICES:
+        values["tool_choice"] = {"type": "function", "name": choice}
+    return values
+
+
+def _name(model: Any) -> str:
+    name = getattr(model, "model", None)
+    return name if isinstance(name, str) else type(model).__name__
+
+
+def _renamed(model: Any, name: str) -> Any:
+    if not isinstance(getattr(model, "model", None), str):
+        raise Crashed(
+            f"A layer asked for {name}, but a {type(model).__name__} has no `model` to set."
+        )
+    other = copy(model)
+    other.model = name
+    return other
+
+
+def _about(model: Any, given: Mapping[str, Any]) -> ModelInfo:
+    settings = given["model_settings"]
+    extras = {k: v for k, v in (settings.extra_args or {}).items() if k != "prompt_cache_key"}
+    hosted = [tool for tool in given["tools"] if hosted_kind(tool)]
+    remote = [given.get(name) for name in ("previous_response_id", "conversation_id", "prompt")]
+    unseen = type(model).__name__, extras, settings.extra_query, hosted, remote
+    url = sdk.base_url(model)
+    is_openai = url.startswith("https://api.openai.com/")
+    return ModelInfo(
+        "openai" if is_openai else "", "" if is_openai else url, fingerprint(repr(unseen))
+    )
+
+
+# Responses
+
+
+async def _streamed(
+    ctx: Context, model: Any, given: dict[str, Any], relay: Relay
+) -> tuple[Outcome[ModelResponse], Native]:
+    relay.restart()
+    done, ending = [], None
+    stream = model.stream_response(**given)
+    try:
+        async for event in stream:
+            if event.type in ("error", "response.error"):
+                Reader().add({**dumped(event), "type": "error"})
+            ending = event if event.type in ENDS else ending
+            done += [event.item] if event.type == "response.output_item.done" else []
+            await relay.take(ctx, event)
+    finally:
+        if hasattr(stream, "aclose"):
+            await stream.aclose()
+    if ending is None:
+        raise broken_off()
+    response = ending.response
+    output = response.output or done
+    about = response.model_dump(include={"error", "incomplete_details", "model"}, warnings=False)
+    about["status"] = ending.type.removeprefix("response.")
+    return _read(output, _usage(response.usage), about), Native(ending, output)
+
+
+def _read(output: list[Any], usage: Usage, about: dict[str, Any]) -> Outcome[ModelResponse]:
+    items = list(map(dumped, output))
+    if not about and any(item.get("status") == "incomplete" for item in items):
+        about = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    reader = Reader()
+    reader.add({**about, "output": items})
+    reader.usage = usage
+    try:
+        response = reader.response(streamed=False)
+    except HookError as failure:
+        return Failure(failure.replace(usage=usage))
+    if not response.message.parts:
+        return Failure(ModelError("The model gave an empty answer.", retryable=True, usage=usage))
+    return Success(response)
+
+
+def _usage(counts: Any) -> Usage:
+    if counts is None:
+        return Usage()
+    details = counts.input_tokens_details
+    cached, written = (
+        getattr(details, it, 0) or 0 for it in ("cached_tokens", "cache_write_tokens")
+    )
+    return Usage(counts.input_tokens or 0, counts.output_tokens or 0, cached, written)
+
+
+def _only_refuses(item: Any) -> bool:
+    content = dumped(item).get("content")
+    return bool(content) and all(part.get("type") == "refusal" for part in content or ())

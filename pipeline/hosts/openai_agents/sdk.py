@@ -1,0 +1,241 @@
+"""All that this host needs of the SDK and that the SDK does not offer. The extra pins its version.
+
+An agent is told nothing of its run's session or `RunConfig`, whose model replaces its own. So five
+of the SDK's functions are intercepted. For an agent that is not wrapped, they do as they did.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from functools import cache, lru_cache, wraps
+from inspect import getclosurevars
+from typing import Any
+from weakref import ref
+
+from agents import (
+    Agent,
+    AgentsException,
+    FunctionTool,
+    Handoff,
+    RunContextWrapper,
+    RunState,
+    run_state,
+    tool,
+)
+from agents import agent_tool_state as nested
+from agents.items import ToolApprovalItem
+from agents.mcp.util import MCPUtil
+from agents.run import AgentRunner
+from agents.run_internal import run_loop
+from agents.run_internal.run_steps import NextStepInterruption
+from agents.tool_context import ToolContext
+from attrs import fields
+
+from pipeline import HookError
+
+_ASKER = " (hookstack)"
+_NO_AGENT = Agent[Any]("hookstack")
+
+
+def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any) -> None:
+    """The first three are called in place of the SDK's own, which is their first argument."""
+    plain_run, plain_streamed = AgentRunner.run, AgentRunner.run_streamed
+    plain_model, plain_data = vars(run_loop)["get_model"], MCPUtil._extract_custom_data
+    plain_agent = run_state._resolve_agent_from_data
+
+    @wraps(plain_run)
+    async def running(self: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
+        return await run(plain_run.__get__(self), starting_agent, input, options)
+
+    @wraps(plain_streamed)
+    def streaming(self: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
+        return run_streamed(plain_streamed.__get__(self), starting_agent, input, options)
+
+    def custom_data(**given: Any) -> Any:  # Nothing else is shown `isError`.
+        mcp_result(given["result"])
+        return plain_data(**given)
+
+    def stored_agent(data: Any, *args: Any, **options: Any) -> Any:
+        name = data.get("name") if isinstance(data, dict) else None
+        if isinstance(name, str) and name.endswith(_ASKER):
+            return _asker(name)
+        return plain_agent(data, *args, **options)
+
+    vars(run_state)["_resolve_agent_from_data"] = stored_agent
+    setattr(AgentRunner, "run", running)  # noqa: B010
+    setattr(AgentRunner, "run_streamed", streaming)  # noqa: B010
+    setattr(MCPUtil, "_extract_custom_data", staticmethod(custom_data))  # noqa: B010
+    vars(run_loop)["get_model"] = lambda agent, config: get_model(plain_model, agent, config)
+
+
+def raisable(failure: HookError) -> HookError:
+    """The failure as an `AgentsException` too. The SDK would put any other in a `UserError`."""
+    if isinstance(failure, AgentsException):
+        return failure
+    kind = _raisable_kind(type(failure))
+    both: HookError = kind.__new__(kind)
+    for name in [*(field.name for field in fields(type(failure))), *vars(failure)]:
+        setattr(both, name, getattr(failure, name))
+    both.__cause__ = failure.cause
+    return both
+
+
+@cache
+def _raisable_kind(kind: type[HookError]) -> Any:
+    def reduce(failure: HookError) -> Any:
+        rebuild, (_, values) = kind.__reduce__(failure)
+        return rebuild, (kind, {name: it for name, it in values.items() if name != "run_data"})
+
+    members = {"run_data": None, "__setattr__": object.__setattr__, "__reduce__": reduce}
+    return type(kind.__name__, (kind, AgentsException), members | {"__module__": kind.__module__})
+
+
+# Agents
+
+
+def agent_of(holder: FunctionTool | Handoff[Any, Any]) -> Any:
+    """The agent that a tool runs or a handoff leads to, if that is known."""
+    if isinstance(holder, FunctionTool):
+        return None if holder._agent_instance is _NO_AGENT else holder._agent_instance
+    return holder._agent_ref and holder._agent_ref()
+
+
+def point_at(holder: FunctionTool | Handoff[Any, Any], agent: Any) -> None:
+    """Have a stored `RunState` find this agent behind a tool or a handoff."""
+    if isinstance(holder, FunctionTool):
+        holder._agent_instance = agent
+    else:
+        holder._agent_ref = ref(agent)
+
+
+def resumed(state: RunState[Any, Any]) -> tuple[Any, Any]:
+    """The context and the agent with which a run goes on."""
+    return state._context, state._current_agent
+
+
+def base_url(model: Any) -> str:
+    """Where a model's requests go, if it says."""
+    url = getattr(getattr(model, "_client", None) or model, "base_url", None)
+    return str(url or "")
+
+
+# Tools
+
+
+class Invoker(tool._FailureHandlingFunctionToolInvoker):
+    """An `on_invoke_tool` that stands for another tool's, also when `needs_approval` is asked."""
+
+    def __init__(self, plain: FunctionTool) -> None:
+        self.plain = plain
+
+    def __agents_bind_function_tool__(self, function_tool: FunctionTool) -> Any:
+        return self
+
+    def _get_wrapped_callable(self) -> object:
+        return getattr(self.plain, "__wrapped__", tool._MISSING_FUNCTION_TOOL_WRAPPED_CALLABLE)
+
+    def prepare_arguments(self, input: str, tool_name: str) -> Any:
+        """What the plain tool makes of them."""
+        prepare = getattr(self.plain.on_invoke_tool, "prepare_arguments", None)
+        return prepare and prepare(input, tool_name)
+
+
+def parameters_of(plain: FunctionTool) -> Any:
+    """The pydantic model by which a tool made by `function_tool` reads its arguments."""
+    invoke = getattr(plain.on_invoke_tool, "_invoke_tool_impl", None)
+    if not hasattr(invoke, "__agents_prepare_arguments__"):
+        return None
+    return getclosurevars(invoke).nonlocals["schema"].params_pydantic_model  # type: ignore[arg-type]
+
+
+def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> FunctionTool:
+    """A copy that calls `failed` with each exception, before the tool makes a result of it."""
+
+    def on_error(context: RunContextWrapper[Any], error: Exception) -> Any:
+        failed(error)
+        return tool.maybe_invoke_function_tool_failure_error_function(
+            function_tool=plain, context=context, error=error
+        )
+
+    def on_timeout(context: RunContextWrapper[Any], error: Any) -> Any:
+        failed(error)
+        if plain.timeout_error_function:
+            return plain.timeout_error_function(context, error)
+        return tool.default_tool_timeout_error_message(
+            tool_name=plain.name, timeout_seconds=error.timeout_seconds
+        )
+
+    made = tool.set_function_tool_failure_error_function(copy(plain), on_error)
+    made.timeout_error_function = on_timeout
+    return made
+
+
+async def invoke(plain: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
+    """Run a tool as the SDK would. Its way reads a signature each time, so it is often skipped."""
+    if arguments != context.tool_arguments or plain.name != context.tool_name:
+        context._function_tool_arguments = None
+        context.tool_arguments, context.tool_name = arguments, plain.name
+    is_usual = type(plain.on_invoke_tool) is tool._FailureHandlingFunctionToolInvoker
+    if is_usual and plain.timeout_seconds is None:
+        return await plain.on_invoke_tool(context, arguments)
+    return await tool.invoke_function_tool(
+        function_tool=plain, context=context, arguments=arguments
+    )
+
+
+def replace_result(context: ToolContext[Any], *, is_error: bool) -> None:
+    """Drop what was kept beside the tool's own result. An error need not fit an output schema."""
+    context._custom_data = None
+    setattr(context, tool._DEFAULT_FAILURE_HANDLED_ATTR, is_error)
+
+
+# Pauses. The SDK asks `needs_approval` before any layer has run. But a tool may also end with the
+# interruptions of an agent that it ran, and is called again once they are decided.
+
+
+def let_interrupt(made: FunctionTool) -> None:
+    """An MCP tool is made anew for each step. On resume, the SDK knows it again by its agent."""
+    made._agent_instance = made._agent_instance or _NO_AGENT
+
+
+@lru_cache(256)
+def _asker(name: str) -> Agent[Any]:
+    """An interruption's agent. With the caller's own, the SDK would take it for `needs_approval`."""
+    return Agent(name)
+
+
+def interrupt(context: ToolContext[Any], own: FunctionTool, shown: Any, agent_name: str) -> None:
+    """Have this call of the tool `own` end in an interruption, whose `raw_item` is `shown`."""
+    item = ToolApprovalItem(_asker(agent_name + _ASKER), shown)
+    state: Any = RunState(RunContextWrapper(None), "", own._agent_instance)
+    state._current_step = NextStepInterruption([item])
+    nested.record_agent_tool_resume_state(_call(context), state, scope_id=_scope(context))
+
+
+def interrupted(context: ToolContext[Any]) -> Any:
+    """The paused run that this call holds, if any."""
+    held = nested.peek_agent_tool_run_result(_call(context), scope_id=_scope(context))
+    return held if held and held.interruptions else None
+
+
+def forget_interruption(context: ToolContext[Any]) -> None:
+    """Have this call end in its result."""
+    nested.drop_agent_tool_run_result(_call(context), scope_id=_scope(context))
+
+
+def verdict(held: Any, call_id: str) -> tuple[bool | None, str]:
+    """Whether a person approved the interruption of that id, and their message if they did not."""
+    context = nested._nested_decision_state(held)._context
+    for item in held.interruptions:
+        if context and item.call_id == call_id:
+            approved = context.get_approval_status(item.name, call_id, existing_pending=item)
+            said = context.get_rejection_message(item.name, call_id, existing_pending=item)
+            return approved, said or ""
+    return None, ""
+
+
+def _call(context: ToolContext[Any]) -> Any:
+    return context.tool_call
+
+
+def _scope(context: ToolContext[Any]) -> str | None:
+    return nested.get_agent_tool_state_scope(context)
