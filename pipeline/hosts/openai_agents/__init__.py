@@ -164,7 +164,7 @@ def _plain_kind(agent: Agent[Any]) -> Any:
 
 
 async def _get_all_tools(self: Any, run_context: RunContextWrapper[Any]) -> list[Any]:
-    """A method of each copy. The SDK calls it before each step, so it covers what was added since."""
+    """A method of each copy. It is called before each step, and covers what was added since."""
     hooked = self.hookstack
     found = await _plain_kind(self).get_all_tools(self, run_context)
     refuse(_out_of_reach(found), hooked.runtime.waived)

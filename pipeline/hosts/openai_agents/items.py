@@ -111,7 +111,7 @@ class History:
 
 
 def _data(text: str) -> Any:
-    """The SDK keeps a dict or a list as its `str`. Layers see the data, if nothing is lost by it."""
+    """The SDK keeps a dict or a list as its `str`. Layers see the data, if that loses nothing."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, HookError):
         value = freeze(literal_eval(text))
         if str(thaw(value)) == text:

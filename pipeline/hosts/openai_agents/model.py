@@ -97,7 +97,8 @@ class HookedModel:
             whole = await chosen.get_response(**asked.theirs(edited))
             return _read(whole.output, _usage(whole.usage), {}), Native(whole, whole.output)
 
-        within = visit.within(hooked, request.messages, visit.context, relay and relay.send)
+        send = relay.send if relay else None
+        within = visit.within(hooked, request.messages, visit.context, send)
         at = (*visit.at, turn.host.run.model_calls)
         about = _about(model, given)
         result, native, untouched = await turn.host.model(request, real, within, about=about, at=at)

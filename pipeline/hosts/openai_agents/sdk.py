@@ -71,7 +71,7 @@ def raisable(failure: HookError) -> HookError:
     """The failure as an `AgentsException` too. The SDK would put any other in a `UserError`."""
     if isinstance(failure, AgentsException):
         return failure
-    kind = _raisable_kind(type(failure))
+    kind = _raisable_kind(failure.__class__)  # type: ignore[arg-type]
     both: HookError = kind.__new__(kind)
     for name in [*(field.name for field in fields(type(failure))), *vars(failure)]:
         setattr(both, name, getattr(failure, name))
@@ -199,7 +199,7 @@ def let_interrupt(made: FunctionTool) -> None:
 
 @lru_cache(256)
 def _asker(name: str) -> Agent[Any]:
-    """An interruption's agent. With the caller's own, the SDK would take it for `needs_approval`."""
+    """An interruption's agent. With the caller's own, it would pass for `needs_approval`."""
     return Agent(name)
 
 

@@ -189,7 +189,7 @@ def current() -> tuple[Visit | None, Call | None]:
 
 @contextmanager
 def inside(visit: Visit | None, call: Call | None = None) -> Iterator[None]:
-    """Layers run inside no visit, so that an agent which one of them runs does not call it again."""
+    """Layers run inside no visit, so that an agent that a layer runs does not call it again."""
     token = _current.set((visit, call))
     try:
         yield

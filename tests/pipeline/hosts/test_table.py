@@ -22,7 +22,12 @@ def test_the_docs_show_the_table():
 
 @pytest.mark.parametrize(
     ("extra", "module"),
-    [("adk", "google.adk"), ("langchain", "langchain"), ("pydantic-ai", "pydantic_ai")],
+    [
+        ("adk", "google.adk"),
+        ("langchain", "langchain"),
+        ("pydantic-ai", "pydantic_ai"),
+        ("openai-agents", "agents"),
+    ],
 )
 def test_a_missing_extra_is_named(extra, module):
     host = extra.replace("-", "_")
