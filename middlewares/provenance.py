@@ -50,9 +50,8 @@ _AGENT = "private:provenance:agent:"
 _APPROVED = "private:provenance:approved:"
 _SHARED_SCOPES = ("user:", "app:")
 _HEADING = "This call may not be what the user wants."  # It tells our pauses from those of others.
-# How ADK starts what another agent did, and LangChain a summary.
-_RELAYED = ("For context: below is a transcript", "Here is a summary of the conversation to date:")
-_INSTRUCTION = "<<<BEGIN_SYSTEM_INSTRUCTION>>>"  # ADK can send them, state and all, as the user.
+_RELAYED = "For context: below is a transcript"  # How ADK starts what another agent did.
+_INSTRUCTION = "<<<BEGIN_SYSTEM_INSTRUCTION>>>"  # ADK may send instructions as the user.
 _MOST_VALUES = 1000
 _MOST_DOUBTS = 10
 _LONGEST_SHOWN = 300
