@@ -138,8 +138,53 @@ def pydantic_ai():
     return side(wrap(agent(), passing_hooks())), side(agent(*(Nothing() for _ in range(LAYERS))))
 
 
+def openai_agents():
+    """Its own hooks are one `RunHooks`, which here calls ten in turn."""
+    import agents
+    from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage
+
+    from pipeline.hosts.openai_agents import wrap
+
+    agents.set_tracing_disabled(True)
+
+    class Model(agents.Model):
+        stream_response = None
+
+        async def get_response(self, input, **_):
+            if result := input[-1].get("output"):
+                text = {"type": "output_text", "text": result, "annotations": []}
+                said = {"id": "m", "role": "assistant", "status": "completed", "content": [text]}
+                item = ResponseOutputMessage(type="message", **said)
+            else:
+                call = {"call_id": "c", "name": "add", "arguments": '{"a": 1, "b": 2}'}
+                item = ResponseFunctionToolCall(type="function_call", **call)
+            return agents.ModelResponse([item], agents.Usage(), None)
+
+    def each(name):
+        async def hook(self, *args):
+            for hooks in own:
+                await getattr(hooks, name)(*args)
+
+        return hook
+
+    def side(agent, hooks):
+        config = agents.RunConfig()
+
+        async def turn():
+            result = await agents.Runner.run(agent, "Add.", hooks=hooks, run_config=config)
+            return result.final_output
+
+        return turn
+
+    own = [agents.RunHooks() for _ in range(LAYERS)]
+    names = ("on_llm_start", "on_llm_end", "on_tool_start", "on_tool_end")
+    ten = type("Ten", (type(own[0]),), {name: each(name) for name in names})()
+    agent = agents.Agent("a", model=Model(), tools=[agents.function_tool(add)])
+    return side(wrap(agent, passing_hooks()), None), side(agent, ten)
+
+
 # Each gives two async functions that run a turn and give its reply: ours, then the host's own.
-HOSTS = {"adk": adk, "genai": genai, "pydantic_ai": pydantic_ai}
+HOSTS = {"adk": adk, "genai": genai, "pydantic_ai": pydantic_ai, "openai_agents": openai_agents}
 
 
 async def seconds(turn):

@@ -27,7 +27,14 @@ from pipeline.hosts.openai_agents.tools import (
     is_hooked,
     note_mcp_result,
 )
-from pipeline.hosts.openai_agents.turn import Hooked, Visit, current, hooked_of, inside
+from pipeline.hosts.openai_agents.turn import (
+    Hooked,
+    Visit,
+    carries_a_turn,
+    current,
+    hooked_of,
+    inside,
+)
 
 __all__ = ["decide", "wrap"]
 
@@ -191,9 +198,12 @@ def _enter(agent: Any, input: Any, options: dict[str, Any]) -> tuple[Visit, Any]
     if isinstance(input, RunState):
         context, at_work = sdk.resumed(input)
         given = context if given is None else given
-        if (hooked := hooked_of(agent)) and not _is_covered(at_work, hooked.wraps):
+        hooked = hooked_of(agent)
+        if (hooked or carries_a_turn(context)) and not _is_covered(
+            at_work, hooked.wraps if hooked else frozenset()
+        ):
             raise ValueError(
-                f"This state would go on with {at_work.name}, which does not have these hooks. "
+                f"This state would go on with {at_work.name}, which lacks the run's hooks. "
                 "Pass the wrapped agent to `RunState.from_string` too. Nothing was run."
             )
     deps = given.context if isinstance(given, RunContextWrapper) else given

@@ -6,7 +6,7 @@ of the SDK's functions are intercepted. For an agent that is not wrapped, they d
 
 from collections.abc import Callable
 from copy import copy
-from functools import cache, lru_cache, wraps
+from functools import cache, wraps
 from inspect import getclosurevars
 from typing import Any
 from weakref import ref
@@ -25,15 +25,14 @@ from agents import agent_tool_state as nested
 from agents.items import ToolApprovalItem
 from agents.mcp.util import MCPUtil
 from agents.run import AgentRunner
-from agents.run_internal import run_loop
+from agents.run_internal import run_loop, tool_execution
 from agents.run_internal.run_steps import NextStepInterruption
 from agents.tool_context import ToolContext
 from attrs import fields
 
 from pipeline import HookError
 
-_ASKER = " (hookstack)"
-_NO_AGENT = Agent[Any]("hookstack")
+_NO_AGENT = Agent[Any]("hookstack")  # A layer's interruption names it, and it never runs.
 
 
 def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any) -> None:
@@ -55,10 +54,8 @@ def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any) -> N
         return plain_data(**given)
 
     def stored_agent(data: Any, *args: Any, **options: Any) -> Any:
-        name = data.get("name") if isinstance(data, dict) else None
-        if isinstance(name, str) and name.endswith(_ASKER):
-            return _asker(name)
-        return plain_agent(data, *args, **options)
+        found = plain_agent(data, *args, **options)
+        return _NO_AGENT if found is None and data == {"name": _NO_AGENT.name} else found
 
     vars(run_state)["_resolve_agent_from_data"] = stored_agent
     setattr(AgentRunner, "run", running)  # noqa: B010
@@ -171,14 +168,25 @@ def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> Funct
 
 async def invoke(plain: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
     """Run a tool as the SDK would. Its way reads a signature each time, so it is often skipped."""
-    if arguments != context.tool_arguments or plain.name != context.tool_name:
-        context._function_tool_arguments = None
-        context.tool_arguments, context.tool_name = arguments, plain.name
     is_usual = type(plain.on_invoke_tool) is tool._FailureHandlingFunctionToolInvoker
     if is_usual and plain.timeout_seconds is None:
         return await plain.on_invoke_tool(context, arguments)
     return await tool.invoke_function_tool(
         function_tool=plain, context=context, arguments=arguments
+    )
+
+
+def replace_call(context: ToolContext[Any], name: str, arguments: str) -> None:
+    """Have the context tell of the call that will really run."""
+    context._function_tool_arguments = None
+    context.tool_name, context.tool_arguments = name, arguments
+
+
+async def objection(plain: FunctionTool, context: ToolContext[Any]) -> str | None:
+    """What the tool's input guardrails say against the call."""
+    agent: Any = context.agent
+    return await tool_execution._execute_tool_input_guardrails(
+        func_tool=plain, tool_context=context, agent=agent, tool_input_guardrail_results=[]
     )
 
 
@@ -197,15 +205,10 @@ def let_interrupt(made: FunctionTool) -> None:
     made._agent_instance = made._agent_instance or _NO_AGENT
 
 
-@lru_cache(256)
-def _asker(name: str) -> Agent[Any]:
-    """An interruption's agent. With the caller's own, it would pass for `needs_approval`."""
-    return Agent(name)
-
-
-def interrupt(context: ToolContext[Any], own: FunctionTool, shown: Any, agent_name: str) -> None:
+def interrupt(context: ToolContext[Any], own: FunctionTool, shown: Any) -> None:
     """Have this call of the tool `own` end in an interruption, whose `raw_item` is `shown`."""
-    item = ToolApprovalItem(_asker(agent_name + _ASKER), shown)
+    # With the caller as its agent, it would pass for one of `needs_approval`.
+    item = ToolApprovalItem(own._agent_instance, shown)
     state: Any = RunState(RunContextWrapper(None), "", own._agent_instance)
     state._current_step = NextStepInterruption([item])
     nested.record_agent_tool_resume_state(_call(context), state, scope_id=_scope(context))

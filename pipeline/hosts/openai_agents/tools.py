@@ -34,6 +34,7 @@ from pipeline import (
     ToolError,
     ToolResult,
     freeze,
+    resolved,
     thaw,
 )
 from pipeline.formats import responses
@@ -173,10 +174,16 @@ class HookedInvoker(sdk.Invoker):
 
         async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
             chosen = self if call.name == asked.name else _renamed(ctx, call)
+            # What a validator has converted goes as it was given, or it would be converted twice.
             given = ctx.final.given if ctx.final else call.args
-            sent = arguments(ctx, call, given) | thaw(given)
+            sent = input
+            if given is not asked.args or chosen is not self:
+                sent = json.dumps(arguments(ctx, call, given) | thaw(given))
             with inside(visit, Call(ctx, at, chosen.tool, chosen.plain)):
-                return await chosen.run(context, input if given is asked.args else json.dumps(sent))
+                if (call.name, sent) != (context.tool_name, context.tool_arguments):
+                    sdk.replace_call(context, call.name, sent)
+                    await _check_again(chosen.plain, context, is_decided=bool(ctx.decisions))
+                return await chosen.run(context, sent)
 
         history = turn.histories.get(visit.at, ())
         try:
@@ -227,18 +234,30 @@ class HookedInvoker(sdk.Invoker):
             run.withdraw(at)
             raise cannot_wait(pause, "A `RunState` would store the secret. Pass it in the context.")
         shown = {"call_id": pending.id, "name": pending.call.name, "reason": pending.reason}
+        shown["agent_name"] = pending.agent_name
         shown["arguments"] = json.dumps(pending.call.args, ensure_ascii=False)
         call = ResponseFunctionToolCall.model_validate({"type": "function_call", **shown})
-        sdk.interrupt(context, self.tool, call, pending.agent_name)
+        sdk.interrupt(context, self.tool, call)
 
 
 def _renamed(ctx: Context, call: ToolCall) -> HookedInvoker:
     tool = getattr(ctx.tool and ctx.tool.handler, "native", None)
     if not isinstance(tool, FunctionTool) or not isinstance(tool.on_invoke_tool, HookedInvoker):
         raise ToolError(f"There is no tool named {call.name!r}.")
-    if tool.needs_approval or tool.tool_input_guardrails or tool.tool_output_guardrails:
-        raise Denied(f"{call.name} has checks of its own, so it must be called by its own name.")
+    if tool.needs_approval or tool.tool_output_guardrails or sdk.agent_of(tool):
+        raise Denied(f"{call.name} must be called by its own name.")
     return tool.on_invoke_tool
+
+
+async def _check_again(plain: FunctionTool, context: ToolContext[Any], *, is_decided: bool) -> None:
+    """The SDK's own checks judged the model's call, which a layer has changed."""
+    if (objection := await sdk.objection(plain, context)) is not None:
+        raise Denied(objection)
+    id, asks = context.tool_call_id, plain.needs_approval
+    if not callable(asks) or is_decided or context.is_tool_approved(plain.name, id):
+        return
+    if await resolved(asks(context, json.loads(context.tool_arguments), id)):
+        raise Denied("A policy changed this call into one that needs approval.")
 
 
 # Results

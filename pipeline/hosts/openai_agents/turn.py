@@ -146,7 +146,7 @@ class Visit:
     def unpack(self, context: Any) -> None:
         """Take the turn out of the context of a run that is resumed."""
         self.context, carried = context, context.tool_input
-        if isinstance(carried, Mapping) and _CARRIED in carried:
+        if carries_a_turn(context):
             self.saved, context.tool_input = carried[_CARRIED], carried.get("tool_input")
 
     def end(self, result: Any) -> None:
@@ -158,6 +158,12 @@ class Visit:
         saved = self._turn.as_json() if self._turn and not self.joins else self.saved
         if saved:
             self.context.tool_input = {_CARRIED: saved, "tool_input": self.context.tool_input}
+
+
+def carries_a_turn(context: Any) -> bool:
+    """Whether this is the context of a run that stopped under hooks."""
+    carried = getattr(context, "tool_input", None)
+    return isinstance(carried, Mapping) and _CARRIED in carried
 
 
 def _read(deps: Any, name: str) -> Any:

@@ -37,7 +37,7 @@ def serving(script):
 
     An answer may also be a `Reply`, and a piece may be an output item.
     """
-    numbers = count()
+    numbers = vars(script).setdefault("numbers", count())  # Several servers may play it.
 
     def events(pieces):
         output, message = [], None

@@ -1,0 +1,573 @@
+"""What is special to the OpenAI Agents SDK. The conformance suite has the rest."""
+
+import asyncio
+import gc
+import json
+import pickle
+import sys
+from typing import Annotated
+
+import pytest
+from attrs import evolve
+from pydantic import BaseModel, BeforeValidator
+
+pytest.importorskip("agents")
+
+import agents
+from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, function_tool, handoff
+from agents.mcp import MCPServerStdio
+
+from middlewares import (
+    approval,
+    authorize,
+    budget,
+    cache,
+    guardrail,
+    hide_tools,
+    mask,
+    redact,
+    retry,
+)
+from pipeline import (
+    Approve,
+    Edit,
+    Hooks,
+    InvalidInput,
+    LimitExceeded,
+    ModelError,
+    Reject,
+    ToolCall,
+    ToolError,
+    before,
+    observe,
+    streaming,
+)
+from pipeline.hosts.openai_agents import decide, wrap
+from tests.helpers import ADDRESS
+from tests.loopback import Reply
+from tests.pipeline.hosts.on_openai_agents import client_for, model_for, response, seen
+from tests.pipeline.hosts.script import Script
+
+PAY = ToolCall("pay", {"to": "ann"})
+ASK = ToolCall("ask", {"input": "Pay."})
+ADMINS = Hooks(tool=[authorize({"pay": ["admin"], "*": ["user"]})])
+APPROVAL = Hooks(tool=[approval(["pay"])])
+THOUGHT = {"type": "reasoning", "id": "rs_1", "encrypted_content": "sealed"}
+THOUGHT["summary"] = [{"type": "summary_text", "text": f"I know {ADDRESS}."}]
+
+
+@streaming
+async def passing(ctx, payload, next):
+    return await next(ctx, payload)
+
+
+def outcomes(results):
+    async def layer(ctx, payload, next):
+        results.append(result := await next(ctx, payload))
+        return result
+
+    return layer
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def pay(paid):
+    @function_tool
+    def pay(to: str) -> dict:
+        """Pay someone."""
+        paid.append(to)
+        return {"contact": ADDRESS}
+
+    return pay
+
+
+def agent_of(script, name="a", **options):
+    return Agent(name, model=model_for(script), **options)
+
+
+async def stored(agent, result):
+    return await RunState.from_string(agent, result.to_state().to_string())
+
+
+# Untouched is identical
+
+
+async def test_a_pass_through_stack_changes_no_request_item_or_event(how, pay):
+    async def play(prepare):
+        script = Script([THOUGHT, "On ", "it.", PAY], ["Do", "ne."])
+        settings = agents.ModelSettings(temperature=0.5, tool_choice="pay")
+        tools = [pay, agents.WebSearchTool()]
+        agent = agent_of(script, tools=tools, handoffs=[Agent("b")], model_settings=settings)
+        image = {"type": "input_image", "file_id": "file_1", "detail": "low"}
+        said = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": [image]}]
+        result, turn = await seen(prepare(agent), said, **how)
+        events = sorted(turn.shown.split("Response"))  # Thoughts follow the text.
+        return script.requests, result.to_input_list(), result.raw_responses, turn.chunks, events
+
+    hooks = Hooks(model=[passing], tool=[passing])
+    assert await play(lambda agent: wrap(agent, hooks)) == await play(lambda agent: agent)
+
+
+async def test_the_given_agent_is_not_changed(pay, paid):
+    plain = agent_of(Script(PAY, "done"), tools=[pay])
+    wrap(plain, ADMINS)
+    assert (await Runner.run(plain, "hi")).final_output == "done" and paid == ["ann"]
+
+
+def test_run_sync():
+    agent = wrap(agent_of(Script(f"Ask {ADDRESS}.")), Hooks(model=[redact()]))
+    assert Runner.run_sync(agent, "hi").final_output == "Ask [EMAIL REDACTED]."
+
+
+# Edits
+
+
+async def test_an_edit_leaves_no_copy(how):
+    cited = {"type": "url_citation", "url": f"mailto:{ADDRESS}", "title": ADDRESS}
+    odds = [{"token": ADDRESS, "logprob": 0.0, "bytes": [], "top_logprobs": []}]
+    text = {"type": "output_text", "text": f"Ask {ADDRESS}.", "logprobs": odds}
+    text["annotations"] = [cited | {"start_index": 0, "end_index": 3}]
+    said = {"type": "message", "id": "m", "role": "assistant", "status": "completed"}
+    agent = wrap(agent_of(Script([THOUGHT, said | {"content": [text]}])), Hooks(model=[redact()]))
+    result, turn = await seen(agent, "hi", session=(session := SQLiteSession("s")), **how)
+    assert turn.text == "Ask [EMAIL REDACTED]."
+    assert (
+        ADDRESS not in turn.shown + str(await session.get_items()) + result.to_state().to_string()
+    )
+
+
+async def test_an_edited_message_keeps_its_role_and_its_files():
+    image = {"type": "input_image", "file_id": "file_1", "detail": "low"}
+    said = [
+        {"role": "developer", "content": f"The boss is {ADDRESS}."},
+        {"role": "user", "content": [{"type": "input_text", "text": ADDRESS}, image]},
+    ]
+    await Runner.run(wrap(agent_of(script := Script("ok")), mask()), said)
+    [request] = script.requests
+    assert ADDRESS not in request and str(image) in request and "'role': 'developer'" in request
+
+
+async def test_structured_output_is_parsed_from_the_edited_text_and_a_block_is_a_refusal(how):
+    class Contact(BaseModel):
+        email: str
+
+    plain = agent_of(Script(json.dumps({"email": ADDRESS})), output_type=Contact)
+    agent = wrap(plain, Hooks(model=[guardrail(["hack"]), redact()]))
+    assert (await seen(agent, "hi", **how))[1].text == Contact(email="[EMAIL REDACTED]")
+    with pytest.raises(agents.ModelRefusalError, match="can't help"):
+        await seen(agent, "hack", **how)
+
+
+async def test_a_hidden_tool_is_not_named_and_handoffs_stay(pay):
+    settings = agents.ModelSettings(tool_choice="pay")
+    plain = agent_of(
+        script := Script("ok"), tools=[pay], handoffs=[Agent("b")], model_settings=settings
+    )
+    await Runner.run(wrap(plain, Hooks(model=[hide_tools({"pay": ["admin"]})])), "hi")
+    assert "pay" not in script.requests[0] and "transfer_to_b" in script.requests[0]
+
+
+async def test_a_layer_edits_the_settings():
+    cold = before(lambda ctx, request: evolve(request, settings={"temperature": 0}))
+    plain = agent_of(script := Script("ok"), model_settings=agents.ModelSettings(top_p=0.5))
+    await Runner.run(wrap(plain, Hooks(model=[cold])), "hi")
+    assert "'temperature': 0" in script.requests[0] and "top_p" not in script.requests[0]
+
+
+async def test_the_cache_knows_the_settings_of_a_run():
+    agent = wrap(agent_of(Script("warm", "cold")), Hooks(model=[cache()]))
+
+    async def answer(temperature):
+        config = RunConfig(model_settings=agents.ModelSettings(temperature=temperature))
+        result = await Runner.run(agent, "hi", context={"user_id": "u"}, run_config=config)
+        return result.final_output
+
+    assert [await answer(1), await answer(0), await answer(1)] == ["warm", "cold", "warm"]
+
+
+# Nothing goes round the stack
+
+
+@pytest.mark.parametrize("by", ["model", "name", "provider"])
+async def test_the_model_of_a_run_config_passes_the_stack(how, by):
+    script = Script(f"Ask {ADDRESS}.")
+    provider = agents.OpenAIProvider(openai_client=client_for(script))
+    chosen = {"model": provider.get_model("other"), "name": "other", "provider": None}[by]
+    config = RunConfig(model=chosen, model_provider=provider)
+    agent = wrap(Agent("a", model="own"), Hooks(model=[redact()]))
+    _, turn = await seen(agent, "hi", run_config=config, **how)
+    assert turn.text == "Ask [EMAIL REDACTED]."
+    assert f"'model': '{'other' if chosen else 'own'}'" in script.requests[0]
+
+
+@pytest.mark.parametrize("way", ["agent", "handoff", "chosen", "added", "cloned", "from plain"])
+async def test_a_handoff_s_target_has_the_hooks_and_keeps_them(how, pay, paid, way):
+    script = Script(ToolCall("transfer_to_b"), PAY, "sorry", PAY, "sorry")
+    target = agent_of(script, "b", tools=[pay])
+
+    async def choose(context, arguments):
+        return target
+
+    given = {"agent": target, "handoff": handoff(target)}
+    given["chosen"] = agents.Handoff("transfer_to_b", "", {}, choose, "b", strict_json_schema=False)
+    own = [] if way in given else [pay]
+    first = agent_of(script, tools=own, handoffs=[given[way]] if way in given else [])
+    target.handoffs.append(first)
+    agent = wrap(first, ADMINS)
+    if way == "added":
+        agent.handoffs.append(target)
+    elif way == "cloned":
+        agent = agent.clone(handoffs=[target])
+    elif way == "from plain":
+        agent = first.clone(handoffs=[wrap(target, ADMINS)])
+    result, _ = await seen(agent, "hi", **how)
+    await seen(result.last_agent, "again", **how)
+    assert result.last_agent.name == "b" and not paid
+    assert "Permission denied" in script.requests[2] and "Permission denied" in script.requests[4]
+
+
+@pytest.mark.parametrize("way", ["as_tool", "by hand"])
+async def test_an_agent_that_a_tool_runs_is_part_of_the_turn(how, pay, paid, way):
+    script, calls = Script(ASK, PAY, "sorry", "done"), []
+    helper = agent_of(script, "b", tools=[pay])
+
+    async def ask(input: str) -> str:
+        return (await Runner.run(helper, input)).final_output
+
+    def note(ctx, _):
+        calls.append((ctx.agent_name, ctx.delegated, ctx.user_id, ctx.invocation_id))
+
+    tool = helper.as_tool("ask", "Ask.") if way == "as_tool" else function_tool(ask)
+    hooks = (
+        Hooks(model=[observe(note)], waive=[] if way == "as_tool" else ["authorize-names-pay"])
+        + ADMINS
+    )
+    _, turn = await seen(
+        wrap(agent_of(script, tools=[tool]), hooks), "hi", context={"user_id": "u"}, **how
+    )
+    assert (turn.text, paid) == ("done", []) and "Permission denied" in script.requests[2]
+    assert calls == [(name, name == "b", "u", calls[0][3]) for name in "abba"]
+
+
+async def test_an_agent_that_a_guardrail_runs_passes_the_stack():
+    checker = agent_of(checks := Script("fine"), "checker")
+
+    @agents.input_guardrail
+    async def check(context, agent, input):
+        return agents.GuardrailFunctionOutput(await Runner.run(checker, input), False)
+
+    await Runner.run(wrap(agent_of(Script("ok"), input_guardrails=[check]), mask()), ADDRESS)
+    assert "[EMAIL_1]" in checks.requests[0] and ADDRESS not in checks.requests[0]
+
+
+async def test_an_agent_that_a_layer_runs_does_not_call_that_layer():
+    judge = agent_of(Script("fine"), "judge")
+
+    async def judging(ctx, request, next):
+        assert (await Runner.run(judge, "Is it?")).final_output == "fine"
+        return await next(ctx, request)
+
+    agent = wrap(agent_of(Script("ok")), Hooks(model=[judging]))
+    assert (await Runner.run(agent, "hi")).final_output == "ok"
+
+
+async def test_an_agent_that_was_wrapped_keeps_its_layers_inside():
+    order, script = [], Script(ASK, "inner", "done")
+
+    def noting(name):
+        return Hooks(model=[observe(lambda ctx, _: order.append(name + ctx.agent_name))])
+
+    helper = wrap(agent_of(script, "b"), noting("inner "))
+    agent = wrap(agent_of(script, tools=[helper.as_tool("ask", "")]), noting("outer "))
+    await Runner.run(agent, "hi")
+    assert order == ["outer a", "outer b", "inner b", "outer a"]
+
+
+async def test_a_limit_inside_an_agent_tool_ends_the_run(how):
+    script = Script(ASK)
+    plain = agent_of(script, tools=[agent_of(script, "b").as_tool("ask", "")])
+    with pytest.raises(LimitExceeded) as raised:
+        await seen(wrap(plain, Hooks(model=[budget(calls=1)])), "hi", **how)
+    assert type(pickle.loads(pickle.dumps(raised.value))) is LimitExceeded
+
+
+async def test_a_hosted_tool_is_withheld_unless_the_policies_allow_it():
+    plain = agent_of(script := Script("ok", "ok"), tools=[agents.WebSearchTool()])
+    agent = wrap(plain, Hooks(tool=[authorize({"web_search": ["admin"]})]))
+    for role in "user", "admin":
+        await Runner.run(agent, "hi", context={"hook_state": {"user:role": role}})
+    assert ["web_search" in request for request in script.requests] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        agents.ShellTool(executor=print),
+        agents.LocalShellTool(print),
+        agents.ApplyPatchTool(object()),
+        agents.CustomTool("free", "", print),
+        agents.ComputerTool(print),
+    ],
+    ids=lambda tool: type(tool).__name__,
+)
+async def test_a_tool_that_the_sdk_runs_itself_is_refused(tool):
+    with pytest.raises(ValueError, match=r"function_tool.*unhooked-tools"):
+        wrap(Agent("a", handoffs=[Agent("b", tools=[tool])]), Hooks(tool=[passing]))
+    agent = wrap(agent_of(Script()), Hooks(tool=[passing]))
+    with pytest.raises(ValueError, match="unhooked-tools"):
+        await Runner.run(agent.clone(tools=[tool]), "hi")
+
+
+class Compacting(SQLiteSession):
+    async def run_compaction(self, args=None): ...
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "options"),
+    [
+        ("provider-history", {}, {"previous_response_id": "resp_0"}),
+        ("provider-history", {}, {"conversation_id": "conv_0"}),
+        ("stored-prompt", {"prompt": {"id": "pmpt_0"}}, {}),
+        ("session-compaction", {}, {"session": Compacting("s")}),
+    ],
+)
+async def test_what_the_layers_cannot_see_is_refused_unless_waived(name, own, options):
+    plain = agent_of(script := Script("ok"), **own)
+    with pytest.raises(ValueError, match=name):
+        await Runner.run(wrap(plain, Hooks(model=[passing])), "hi", **options)
+    assert not script.requests
+    agent = wrap(plain, Hooks(model=[passing], waive=[name]))
+    assert (await Runner.run(agent, "hi", **options)).final_output == "ok"
+
+
+SERVER = """
+from mcp.server.mcpserver import MCPServer
+
+server, calls = MCPServer("bank", log_level="CRITICAL"), []
+
+@server.tool()
+def look() -> str:
+    calls.append(1)
+    if len(calls) == 1:
+        raise OSError("down")
+    return f"bob@example.com, call {len(calls)}"
+
+@server.tool()
+def pay(to: str) -> str:
+    return f"paid {to}"
+
+server.run()
+"""
+
+
+async def test_an_mcp_server_s_tools_pass_the_stack():
+    pytest.importorskip("mcp.server.mcpserver")
+    look = ToolCall("look")
+    script = Script(look, look, look, PAY, "done")
+    async with MCPServerStdio(
+        {"command": sys.executable, "args": ["-c", SERVER]}, client_session_timeout_seconds=60
+    ) as server:
+        hooks = APPROVAL + Hooks(tool=[redact(), cache(["look"])])
+        agent = wrap(agent_of(script, mcp_servers=[server]), hooks)
+        state = await stored(agent, await Runner.run(agent, "hi"))
+        decide(state, *state.get_interruptions(), Edit({"to": "bea"}))
+        assert (await Runner.run(agent, state)).final_output == "done"
+    told = script.requests[-1]
+    assert told.count("[EMAIL REDACTED], call 2") == 2 and "paid bea" in told  # No error is cached.
+
+
+# The same values and failures
+
+
+async def test_layers_see_the_arguments_after_the_tool_s_validators():
+    calls = []
+
+    @function_tool
+    def pay(to: Annotated[str, BeforeValidator(lambda to: f"{to}!")], note: str | None = None):
+        calls.append({"to": to, "note": note})
+
+    hooks = Hooks(tool=[observe(lambda ctx, call: calls.append(call.args))])
+    await Runner.run(wrap(agent_of(Script(PAY, "done"), tools=[pay]), hooks), "hi")
+    assert calls == [{"to": "ann!", "note": None}] * 2
+
+
+async def test_a_tool_s_exception_is_a_tool_error_whose_text_is_redacted():
+    results = []
+
+    @function_tool(failure_error_function=lambda context, error: f"Failed: {error}")
+    def pay(to: str) -> str:
+        raise OSError(ADDRESS)
+
+    hooks = Hooks(tool=[redact(), outcomes(results)])
+    await Runner.run(wrap(agent_of(script := Script(PAY, "sorry"), tools=[pay]), hooks), "hi")
+    failure = results[0].failure()
+    assert isinstance(failure, ToolError) and isinstance(failure.cause, OSError)
+    assert "Failed: [EMAIL REDACTED]" in script.requests[1]
+
+
+async def test_a_tool_s_timeout_is_retried():
+    waits = [60, 0]
+
+    @function_tool(timeout=0.2)
+    async def pay(to: str) -> str:
+        await asyncio.sleep(waits.pop(0))
+        return "receipt"
+
+    plain = agent_of(script := Script(PAY, "done"), tools=[pay])
+    await Runner.run(wrap(plain, Hooks(tool=[retry(delay=0)])), "hi")
+    assert "receipt" in script.requests[1]
+
+
+async def test_a_denial_need_not_fit_the_tool_s_output_schema():
+    class Receipt(BaseModel):
+        number: int
+
+    @function_tool(output_type=Receipt)
+    def pay(to: str) -> Receipt:
+        return Receipt(number=1)
+
+    plain = agent_of(script := Script(PAY, "sorry"), tools=[pay])
+    assert (await Runner.run(wrap(plain, ADMINS), "hi")).final_output == "sorry"
+    assert "Permission denied" in script.requests[1]
+
+
+async def test_an_unpaid_bill_is_not_retried_and_an_empty_answer_is(how):
+    unpaid = Reply({"error": {"message": "Pay up.", "code": "insufficient_quota"}}, 429)
+    script, results = Script([], "ok", unpaid), []
+    agent = wrap(agent_of(script), Hooks(model=[outcomes(results), retry(delay=0)]))
+    assert (await seen(agent, "hi", **how))[1].text == "ok"
+    with pytest.raises(Exception, match="Pay up") as raised:
+        await seen(agent, "hi", **how)
+    assert type(raised.value).__name__ == "RateLimitError" and len(script.requests) == 3
+    assert isinstance(results[1].failure(), ModelError)
+
+
+async def test_text_that_was_cut_off_is_redacted_in_a_stream():
+    text = {"type": "output_text", "text": ADDRESS, "annotations": []}
+    said = {"type": "message", "id": "m", "role": "assistant", "status": "incomplete"}
+    why = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    ending = {
+        "type": "response.incomplete",
+        "response": response([said | {"content": [text]}], **why),
+    }
+    agent = wrap(agent_of(Script(Reply(events=[ending]))), Hooks(model=[redact()]))
+    result, shown = Runner.run_streamed(agent, "hi"), []
+    with pytest.raises(agents.ModelBehaviorError) as raised:
+        async for event in result.stream_events():
+            shown.append(event)
+    assert ADDRESS not in f"{shown}{raised.value}"
+
+
+# Pauses
+
+
+@pytest.mark.parametrize("decision", [Approve(by="eve"), Reject("No.", by="eve")])
+async def test_another_process_resumes_and_layers_learn_who_decided(pay, paid, decision):
+    script, decisions = Script(PAY, "done"), []
+    hooks = Hooks(tool=[observe(lambda ctx, _: decisions.append(ctx.decision))]) + APPROVAL
+    paused = await Runner.run(wrap(agent_of(script, tools=[pay]), hooks), "hi")
+    text = paused.to_state().to_string()
+    del paused
+    gc.collect()
+    state = await RunState.from_string(agent := wrap(agent_of(script, tools=[pay]), hooks), text)
+    decide(state, *state.get_interruptions(), decision)
+    state = await RunState.from_string(agent, state.to_string())
+    assert (await Runner.run(agent, state)).final_output == "done"
+    assert decisions == [None, decision] and len(paid) == isinstance(decision, Approve)
+
+
+@pytest.mark.parametrize("through_a_string", [False, True])
+@pytest.mark.parametrize("way", ["handoff", "tool", "tool of a plain agent"])
+async def test_a_pause_in_another_agent(how, pay, paid, way, through_a_string):
+    opening = ToolCall("transfer_to_b") if way == "handoff" else ASK
+    script = Script(opening, [ToolCall("pay", {"to": "cal"}), PAY], *["done"] * 2)
+    hooks = Hooks(tool=[approval(lambda ctx, call: call.args.get("to") in ("ann", "bea"))])
+    other = agent_of(script, "b", tools=[pay])
+    if way == "handoff":
+        agent = wrap(agent_of(script, handoffs=[other]), hooks)
+    elif way == "tool":
+        agent = wrap(agent_of(script, tools=[other.as_tool("ask", "")]), hooks)
+    else:
+        agent = agent_of(script, tools=[wrap(other, hooks).as_tool("ask", "")])
+    result, _ = await seen(agent, "hi", **how)
+    state = await stored(agent, result) if through_a_string else result.to_state()
+    [item] = state.get_interruptions()
+    assert (item.name, item.raw_item.agent_name, paid) == ("pay", "b", ["cal"])
+    decide(state, item, Edit({"to": "bea"}))
+    assert (await seen(agent, state, **how))[1].text == "done" and paid == ["cal", "bea"]
+    assert len(script.requests) == (3 if way == "handoff" else 4)
+
+
+async def test_an_agent_tool_is_approved_and_then_its_own_call(pay, paid):
+    script = Script(ASK, PAY, "paid", "done")
+    plain = agent_of(script, tools=[agent_of(script, "b", tools=[pay]).as_tool("ask", "")])
+    agent = wrap(plain, Hooks(tool=[approval(["ask", "pay"])]))
+    result, asked = await Runner.run(agent, "hi"), []
+    while result.interruptions and len(asked) < 3:
+        state = await stored(agent, result)
+        [item] = state.get_interruptions()
+        asked.append(item.name)
+        state.approve(item)
+        result = await Runner.run(agent, state)
+    assert (asked, paid, result.final_output) == (["ask", "pay"], ["ann"], "done")
+
+
+async def test_a_quota_holds_across_the_sdk_s_own_pause(how, pay, paid):
+    pay.needs_approval = True
+    agent = wrap(agent_of(Script(PAY), tools=[pay]), Hooks(model=[budget(calls=1)]))
+    state = await stored(agent, (await seen(agent, "hi", **how))[0])
+    [item] = state.get_interruptions()
+    with pytest.raises(InvalidInput, match=r"state\.approve"):
+        decide(state, item, Approve())
+    state.approve(item)
+    with pytest.raises(LimitExceeded):
+        await seen(agent, state, **how)
+    assert paid == ["ann"]
+
+
+async def test_the_sdk_s_own_approval_and_ours_are_both_asked(pay, paid):
+    pay.needs_approval = True
+    agent = wrap(agent_of(Script(PAY, "done"), tools=[pay]), APPROVAL)
+    result = await Runner.run(agent, "hi")
+    for _ in range(2):
+        assert not paid
+        state = await stored(agent, result)
+        state.approve(*state.get_interruptions())
+        result = await Runner.run(agent, state)
+    assert (result.final_output, paid) == ("done", ["ann"])
+
+
+async def test_a_layer_s_edit_does_not_go_round_the_tool_s_own_checks(pay, paid):
+    @agents.tool_input_guardrail
+    def not_bea(data):
+        if "bea" in data.context.tool_arguments:
+            return agents.ToolGuardrailFunctionOutput.reject_content("Not Bea.")
+        return agents.ToolGuardrailFunctionOutput.allow()
+
+    async def is_cal(context, args, call_id):
+        return args["to"] == "cal"
+
+    pay.tool_input_guardrails, pay.needs_approval = [not_bea], is_cal
+    names = ["bea", "cal", "dot"]
+    hooks = Hooks(tool=[before(lambda ctx, call: evolve(call, args={"to": names.pop(0)}))])
+    script = Script(PAY, PAY, PAY, "done")
+    await Runner.run(wrap(agent_of(script, tools=[pay]), hooks), "hi")
+    assert paid == ["dot"] and "Not Bea." in script.requests[1]
+
+
+async def test_a_pause_is_resumed_only_for_its_user_and_under_its_hooks(pay, paid):
+    plain = agent_of(Script(PAY), tools=[pay])
+    agent = wrap(plain, APPROVAL)
+    paused = await Runner.run(agent, "hi", context={"user_id": "u1"})
+    for restored_with, user, error in [(agent, "u2", InvalidInput), (plain, "u1", ValueError)]:
+        state = await stored(restored_with, paused)
+        state.approve(*state.get_interruptions())
+        with pytest.raises(error, match="Nothing was run"):
+            await Runner.run(agent, state, context={"user_id": user})
+    with pytest.raises(ValueError, match="Nothing was run"):
+        await Runner.run(plain, state)
+    assert not paid
