@@ -10,9 +10,14 @@ from pipeline.values.extras import require
 
 require("pydantic_ai", "pydantic-ai")
 
-from pydantic_ai import Agent, RunContext
+from pydantic_ai import Agent, DeferredToolRequests, RunContext
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapperCapability
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    Instrumentation,
+    WrapperCapability,
+)
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
@@ -47,11 +52,14 @@ def wrap(
     """
     if not isinstance(agent, AbstractAgent):
         raise TypeError(f"Expected a Pydantic AI agent, not a {type(agent).__name__}.")
-    policy = Policy(hooks, app, open_store(store), durable=store is not None)
-    if isinstance(agent, HookedAgent):
-        agent, policy = agent.wrapped, policy.around(agent.policy)
     _reach_delegates()
-    return HookedAgent(agent, policy)
+    if not isinstance(agent, HookedAgent):
+        return HookedAgent(agent, Policy(hooks, app, open_store(store), store))
+    inner = agent.policy
+    opened = inner.store if store is None else open_store(store)
+    app = inner.app if app == "default" else app
+    policy = Policy(hooks, app, opened, inner.asked_for if store is None else store, inner.hooks)
+    return HookedAgent(agent.wrapped, policy)
 
 
 class HookedAgent(WrapperAgent[D, O]):
@@ -79,11 +87,11 @@ class HookedAgent(WrapperAgent[D, O]):
 
 def _with_hooks(policy: Policy | None, options: dict[str, Any]) -> dict[str, Any]:
     """The options of a run, with one capability for all the hooks that it is under."""
-    others = list(options.get("capabilities") or ())
-    if others and isinstance(others[0], Hooked):
+    given = options.get("capabilities") or ()
+    others = [one for one in given if not isinstance(one, Hooked)]
+    if outer := next((one.turn for one in given if isinstance(one, Hooked)), None):
         if policy is None:
             return options
-        outer = others.pop(0).turn
         turn = AgentTurn(outer.policy.around(policy), outer.parent, options)
     elif parent := caller.get():
         turn = AgentTurn(parent.policy.around(policy) if policy else parent.policy, parent, options)
@@ -120,8 +128,11 @@ class Hooked(AbstractCapability[Any]):
         return None
 
     def get_ordering(self) -> CapabilityOrdering:
-        """So that whatever other capabilities make of a result or an error passes the layers."""
-        return CapabilityOrdering(position="outermost")
+        """What other capabilities make of a result passes the layers, and spans come after."""
+        return CapabilityOrdering(position="outermost", wrapped_by=[Instrumentation])
+
+    def durable_unsupported_reason(self, spec: Any) -> str:
+        return "hookstack's layers keep state that a replay would count again"
 
     def get_wrapper_model(self, model: Model) -> Model:
         return HookedModel(model, self.turn)
@@ -150,7 +161,13 @@ class Hooked(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        return await run_tool(self.turn, ctx, call, args, handler)
+        return await run_tool(self.turn, ctx, call, tool_def, args, handler)
+
+    async def after_run(self, ctx: RunContext[Any], *, result: Any) -> Any:
+        """A tool's own `requires_approval` comes by no other hook, and the turn must outlast it."""
+        if isinstance(result.output, DeferredToolRequests):
+            await self.turn.keep(ctx, result.response, pausing=True)
+        return result
 
     async def wrap_output_process(
         self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any

@@ -1,7 +1,7 @@
 """Pydantic AI's messages and results in our form, and the way back for those that were edited."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -24,6 +24,19 @@ THEIRS = "pydantic_ai"  # In the `provider` data of ours.
 _RELAYED = {OURS: {"summary": True}}  # It has the user's role, but the user did not write it.
 _EXTRAS = ("id", "signature", "provider_name", "provider_details", "citations", "tool_kind")
 _URLS: dict[str, Any] = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl}
+
+
+def same(one: Message, other: Message | None) -> bool:
+    """Whether they are equal, even in the provider data of their text."""
+    if one is other or other is None or one != other:
+        return one is other
+    return all(
+        _data(mine) == _data(theirs) for mine, theirs in zip(one.parts, other.parts, strict=True)
+    )
+
+
+def _data(part: Part) -> Mapping[str, Any]:
+    return getattr(part, "provider", EMPTY)
 
 
 def as_json(value: Any) -> Any:
@@ -65,7 +78,7 @@ def _file(media: Media, originals: Iterable[Any] = ()) -> Any:
 # Tool results
 
 
-def split(value: Any, depth: int = 4) -> tuple[Any, list[Any]]:
+def split(value: Any) -> tuple[Any, list[Any]]:
     """A tool's value with a label in place of each image or file, and those."""
     files: list[Any] = []
 
@@ -79,7 +92,7 @@ def split(value: Any, depth: int = 4) -> tuple[Any, list[Any]]:
             return {key: without(inner, depth - 1) for key, inner in item.items()}
         return item
 
-    plain = without(value, depth)
+    plain = without(value, 4)
     return plain if files else value, files
 
 
@@ -164,7 +177,7 @@ def _read_part(part: Any) -> Part:
 
 
 def _written_part(part: Part) -> Any:
-    extras = thaw(getattr(part, "provider", EMPTY).get(THEIRS, EMPTY))
+    extras = thaw(_data(part).get(THEIRS, EMPTY))
     if isinstance(part, str):
         fields = {"part_kind": "text", "content": str(part)}
     elif isinstance(part, Thought):
@@ -192,18 +205,21 @@ def written_response(message: Message, original: ai.ModelResponse | None) -> ai.
     known = [(_read_part(part), part) for part in original.parts] if original else []
 
     def written(part: Part) -> Any:
-        provider = getattr(part, "provider", EMPTY)
         for seen, native in known:
-            if seen == part and getattr(seen, "provider", EMPTY) == provider:
+            if seen == part and _data(seen) == _data(part):
                 return native
         made = _written_part(part)
-        if known and isinstance(made, ai.TextPart):  # They point into the old text.
-            made.citations = made.provider_details = None
+        if known and isinstance(made, ai.TextPart):  # All the rest points into the old text.
+            details = (made.provider_details or {}).items()
+            labels = {key: value for key, value in details if key.endswith(("signature", "phase"))}
+            made.citations, made.provider_details = None, labels or None
         return made
 
     parts = [made for part in message.parts if (made := written(part))]
     if original is None:
         return ai.ModelResponse(parts)
+    if original.state == "suspended":  # The provider needs these to go on with it.
+        return replace(original, parts=parts)
     return replace(original, parts=parts, provider_details=None, provider_response_id=None)
 
 
@@ -229,9 +245,9 @@ def _written_prompt(message: Message, original: Any = ()) -> Any:
     known = [(_read_item(item), item) for item in _items(original)]
     items = []
     for part in message.parts:
-        same = next((item for seen, item in known if seen == part), None)
-        if same is not None or isinstance(part, str | Media):
-            items.append(same or (_file(part) if isinstance(part, Media) else str(part)))
+        native = next((item for seen, item in known if seen == part), None)
+        if native is not None or isinstance(part, str | Media):
+            items.append(native or (_file(part) if isinstance(part, Media) else str(part)))
     return items[0] if len(items) == 1 and isinstance(items[0], str) else items
 
 
@@ -315,7 +331,9 @@ class History:
 
     def written(self, messages: Sequence[Message], system: bool = True) -> list[ai.ModelMessage]:
         """Pydantic AI's form of these messages, with or without the `system` prompts."""
-        if (system or not self.system) and [*messages] == [one for one, _, _ in self._sources]:
+        read = [message for message, _, _ in self._sources]
+        untouched = len(messages) == len(read) and all(map(same, messages, read))
+        if untouched and (system or not self.system):
             return list(self._natives)
         made: list[ai.ModelMessage] = []
         waiting = [*(self.system if system else ()), *self._opening]
@@ -332,7 +350,7 @@ class History:
             seen, native, parts = self._source(message)
             if message.role == "model":
                 flush()
-                made.append(native if message == seen else written_response(message, native))
+                made.append(native if same(message, seen) else written_response(message, native))
                 waiting += parts
             else:
                 request = native or request

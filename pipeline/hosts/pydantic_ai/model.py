@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -23,6 +24,7 @@ from pipeline import (
     Context,
     Crashed,
     Message,
+    ModelError,
     ModelRequest,
     ModelResponse,
     Outcome,
@@ -37,6 +39,7 @@ from pipeline.hosts.pydantic_ai.messages import (
     as_json,
     noted,
     read_response,
+    same,
     written_response,
 )
 from pipeline.hosts.pydantic_ai.turn import AgentTurn, calling
@@ -50,6 +53,14 @@ from pipeline.hosts.translation import (
 )
 
 _UNSHOWN = ("extra_headers", "timeout")  # The one may hold a key, and neither shapes an answer.
+_SHAPING = (
+    "output_mode",
+    "prompted_output_template",
+    "allow_text_output",
+    "allow_image_output",
+    "thinking",
+    "tool_visibility",
+)
 _FINISHED: dict[Any, str] = {None: "stop", "tool_call": "stop"}
 _PROVIDERS = {"google": "gcp.gen_ai", "google-cloud": "gcp.vertex_ai", "bedrock": "aws.bedrock"}
 
@@ -143,13 +154,12 @@ class _Exchange:
                 "Pydantic AI hands a call of an external tool to you without asking the `tool` "
                 "layers. Make it a function tool that raises `CallDeferred`.",
             )
-        # A structured answer that comes as a call is of no use as text, so it arrives whole.
-        within = turn.within(self._ctx, self._history, None if self._answers else emit)
+        within = turn.within(self._ctx, self._history, emit and partial(self._send, emit))
         with calling(None):
             outcome, native, untouched = await turn.host.model(
                 self._request, self._ask, within, about=self._about()
             )
-        if native and untouched:
+        if native and untouched and self._keeps_data(outcome, native):
             response = native
         elif isinstance(outcome, Success):
             response = self._written(outcome.unwrap(), native)
@@ -158,17 +168,20 @@ class _Exchange:
         await turn.keep(self._ctx, response)
         return response
 
+    @property
+    def resolved(self) -> ModelRequestParameters:
+        """The parameters of a stream, once its model has chosen how an answer is to come."""
+        return self.live.model_request_parameters if self.live else self.parameters
+
+    async def _send(self, emit: Emit, chunk: TextChunk) -> None:
+        if not self.resolved.output_tools:  # Or it may spell out a call, which arrives whole.
+            await emit(chunk)
+
     def _about(self) -> ModelInfo:
         model, given = self.model, self.parameters
-        unshown = [
-            given.output_mode,
-            given.allow_text_output,
-            given.thinking,
-            given.tool_visibility,
-        ]
-        unshown += [self._answers, given.prompted_output_template, given.allow_image_output]
-        if given.native_tools:  # One may hold a token.
-            unshown.append(sha256(repr(given.native_tools).encode()).hexdigest())
+        unshown = [getattr(given, name) for name in _SHAPING]
+        # A native tool may hold a token.
+        unshown += [self._answers, sha256(repr(given.native_tools).encode()).hexdigest()]
         provider = _PROVIDERS.get(model.system, model.system)
         fingerprint = [type(model).__name__, _shown(model.settings), as_json(unshown)]
         return ModelInfo(provider, model.base_url or "", fingerprint)
@@ -242,18 +255,28 @@ class _Exchange:
 
     def _read(self, native: ai.ModelResponse) -> Outcome[ModelResponse]:
         message, spent = spelled_out(read_response(native), self._answers), native.usage
-        if not message.parts and native.finish_reason == "content_filter":
-            return Failure(Blocked(WITHHELD, reason="content_filter"))
         usage = Usage(
             spent.input_tokens,
             spent.output_tokens,
             spent.cache_read_tokens,
             spent.cache_write_tokens,
         )
+        if native.finish_reason == "content_filter" and not any(message.parts):
+            return Failure(Blocked(WITHHELD, reason="content_filter", usage=usage))
         finish = _FINISHED.get(native.finish_reason) or str(native.finish_reason)
-        if native.state != "complete" or not message.parts:
-            finish = native.state if message.parts else "empty"
+        if native.state != "complete":
+            finish = native.state
+        elif finish == "stop" and not any(message.parts):
+            return Failure(
+                ModelError("The model gave an empty answer.", retryable=True, usage=usage)
+            )
         return Success(ModelResponse(message, usage, finish, model=native.model_name or ""))
+
+    def _keeps_data(self, outcome: Outcome[ModelResponse], native: ai.ModelResponse) -> bool:
+        """Equal text may still have lost its citations."""
+        if isinstance(outcome, Failure):
+            return True
+        return same(outcome.unwrap().message, spelled_out(read_response(native), self._answers))
 
     def _written(self, said: ModelResponse, native: ai.ModelResponse | None) -> ai.ModelResponse:
         message = called_again(said.message)
@@ -333,6 +356,7 @@ class _Stream(StreamedResponse):
     async def start(self) -> None:
         """Wait for something to show. Until then, a failure may still move to a fallback model."""
         self._first = await anext(self.items)
+        self.model_request_parameters = self._exchange.resolved
 
     async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
         item, sent = self._first, []
@@ -383,12 +407,12 @@ class _Stream(StreamedResponse):
     @property
     def provider_name(self) -> str | None:
         source = self._response or self._exchange.live
-        return source and source.provider_name
+        return source.provider_name if source else None
 
     @property
     def provider_url(self) -> str | None:
         source = self._response or self._exchange.live
-        return source and source.provider_url
+        return source.provider_url if source else None
 
     @property
     def timestamp(self) -> datetime:

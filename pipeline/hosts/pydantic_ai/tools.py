@@ -1,7 +1,7 @@
 """Pydantic AI's tool call, through the tool stack. A pause is one of its deferred approvals."""
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from typing import Any, NamedTuple
@@ -12,7 +12,9 @@ from pydantic_ai import RunContext, ToolDenied
 from pydantic_ai import exceptions as errors
 from pydantic_ai import messages as ai
 from pydantic_ai.output import OutputContext
+from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+from pydantic_core import to_json
 from returns.result import Failure, Success
 
 from pipeline import (
@@ -29,6 +31,7 @@ from pipeline import (
     ToolCall,
     ToolError,
     ToolResult,
+    resolved,
     thaw,
 )
 from pipeline.hosts.pydantic_ai.messages import (
@@ -43,7 +46,7 @@ from pipeline.hosts.pydantic_ai.messages import (
 )
 from pipeline.hosts.pydantic_ai.model import declared
 from pipeline.hosts.pydantic_ai.turn import AgentTurn, calling
-from pipeline.hosts.translation import Answer, Declared, Real, arguments, cannot_wait
+from pipeline.hosts.translation import Answer, Declared, Real, arguments, cannot_wait, restored
 from pipeline.values.ids import new_id
 
 Handler = Callable[[Any], Awaitable[Any]]
@@ -79,7 +82,23 @@ class _Converter:
                     f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()
                 ]
                 raise ToolError(f"Invalid arguments. {'; '.join(faults)}") from None
+        typed = {name: _listed(value) for name, value in typed.items()}
         return _as_declared(as_json(typed), self.tool.tool_def.parameters_json_schema), typed
+
+
+def _listed(value: Any) -> Any:
+    """An iterator would be used up by being shown to the layers."""
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def _spelled(args: Mapping[str, Any]) -> bytes:
+    return to_json(args, bytes_mode="base64", serialize_unknown=True)
+
+
+def _converts(tool: ToolsetTool[Any] | None) -> bool:
+    """One that checks nothing itself, such as an MCP server's, goes by its schema instead."""
+    title = getattr(tool and tool.args_validator, "title", "")
+    return tool is not None and title not in ("any", "dict[str,any]")
 
 
 def _as_declared(args: Mapping[str, Any], schema: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -93,21 +112,17 @@ def _as_declared(args: Mapping[str, Any], schema: Mapping[str, Any]) -> Mapping[
 
 
 def _tool(tool: ToolsetTool[Any], ctx: RunContext[Any], done: Any = None) -> Tool:
-    """A tool that checks nothing itself, such as an MCP server's, goes by its schema."""
-    if getattr(tool.args_validator, "title", "") in ("any", "dict[str,any]"):
-        return declared(tool.tool_def, Declared(tool))
-    return declared(tool.tool_def, _Converter(tool, ctx.validation_context, done))
+    handler = _Converter(tool, ctx.validation_context, done) if _converts(tool) else None
+    return declared(tool.tool_def, handler)
 
 
 class _Judged(NamedTuple):
-    """The call that came out of the layers. `approved` answers the tool's own question."""
+    """The call that came out of the layers."""
 
     id: str
-    name: str
-    args: Any
-    tool: ToolsetTool[Any] | None
-    approved: bool
-    binding: bool
+    args: bytes | None  # If a policy judged them.
+    renamed: ToolsetTool[Any] | None
+    approved: bool  # The answer to the tool's own question, and not to a layer's.
 
 
 _judged: ContextVar[_Judged | None] = ContextVar("hookstack_pydantic_ai_call", default=None)
@@ -122,14 +137,16 @@ class JudgedToolset(WrapperToolset[Any]):
         judged = _judged.get()
         if judged is None or judged.id != ctx.tool_call_id:
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        if judged.binding and as_json(tool_args) != judged.args:
+        if judged.args not in (None, _spelled(tool_args)):
             raise Crashed(
                 f"A capability changed the arguments of {name} after the `tool` layers had judged "
                 "them, so it was not run. Change them in `after_tool_validate`, or in a layer."
             )
-        if (name, ctx.tool_call_approved) != (judged.name, judged.approved):
-            ctx = replace(ctx, tool_name=judged.name, tool_call_approved=judged.approved)
-        return await self.wrapped.call_tool(judged.name, tool_args, ctx, judged.tool or tool)
+        if judged.renamed:
+            tool, name = judged.renamed, judged.renamed.tool_def.name
+        if judged.renamed or judged.approved != ctx.tool_call_approved:
+            ctx = replace(ctx, tool_name=name, tool_call_approved=judged.approved)
+        return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
 
 # The call
@@ -139,6 +156,7 @@ async def run_tool(
     turn: AgentTurn,
     ctx: RunContext[Any],
     part: ai.ToolCallPart,
+    definition: ToolDefinition,
     typed: dict[str, Any],
     handler: Handler,
 ) -> Any:
@@ -148,32 +166,36 @@ async def run_tool(
         turn.tools_spoke = True
         with calling(turn):
             return await handler(typed)
-    given = read_call(part)
-    note = _resumed(turn, ctx, given)
+    offered = dict((ctx.tool_manager and ctx.tool_manager.tools) or {})
+    typed = {name: _listed(value) for name, value in typed.items()}
+    made = given = read_call(part)
+    if made.malformed is not None or not _converts(offered.get(made.name)):
+        given = ToolCall(made.name, as_json(typed), made.id)  # A hook may have mended them.
+    note = _resumed(turn, ctx, made, given)
     call = evolve(given, args=note["args"]) if note["args"] != given.args else given
-    offered = (ctx.tool_manager and ctx.tool_manager.tools) or {}
-    tools = {
-        name: _tool(tool, ctx, (call.args, typed) if (name, call) == (call.name, given) else None)
+    done = {call.name: (call.args, typed)} if call is given else {}
+    tools = {call.name: declared(definition)} | {
+        name: _tool(tool, ctx, done.get(name))
         for name, tool in offered.items()
         if tool.tool_def.kind != "output"
     }
     told: list[tuple[str, Exception]] = []
 
     async def real(ours: Context, final: ToolCall) -> tuple[Outcome[ToolResult], Any]:
-        if ours.tool is None:
+        if ours.tool is None or ours.final is None:
             raise ToolError(f"There is no tool named {final.name!r}.")
-        renamed = offered[final.name] if final.name != call.name else None
+        chosen = offered.get(final.name)
+        renamed = chosen if final.name != call.name else None
         if renamed and renamed.tool_def.defer:
             raise ToolError(f"The tool {final.name} is deferred, so no call can be turned into it.")
-        converted = isinstance(ours.tool.handler, _Converter) and ours.final
-        args = dict(converted.typed) if converted else arguments(ours, final, call.args)
-        judged = _Judged(
-            call.id, final.name, as_json(args), renamed, note["approved"], turn.policy.judges
-        )
-        token = _judged.set(judged)
+        args = dict(ours.final.typed) if _converts(chosen) else _own(ours, final, given, typed)
+        binding = _spelled(args) if turn.policy.judges else None
+        token = _judged.set(_Judged(call.id, binding, renamed, note["approved"]))
         try:
             with calling(turn):
-                value = await handler(args)
+                if chosen and chosen.args_validator_func and (renamed or args != typed):
+                    await resolved(chosen.args_validator_func(ctx, **args))
+                value = _listed(await handler(args))
         except errors.SkipToolExecution as skip:
             return Success(_read(skip.result)), skip
         except _TOLD as error:
@@ -188,6 +210,11 @@ async def run_tool(
     finally:
         await turn.keep(ctx)
     return _given_back(turn, answer, told)
+
+
+def _own(ctx: Context, final: ToolCall, given: ToolCall, typed: dict[str, Any]) -> Any:
+    """The final arguments, with Pydantic AI's own objects wherever they were left alone."""
+    return dict(restored(arguments(ctx, final, given.args), given.args, typed))
 
 
 async def _through(
@@ -212,7 +239,7 @@ async def _through(
                 signals=_DEFERRALS,
             )
     except _DEFERRALS as deferral:
-        turn.deferred[call.id] = {**note, "outside": isinstance(deferral, errors.CallDeferred)}
+        turn.deferred[_key(call)] = {**note, "outside": isinstance(deferral, errors.CallDeferred)}
         raise
     except Paused as pause:
         pending = turn.host.run.waiting.get(at)
@@ -221,29 +248,47 @@ async def _through(
         if pending.kind == "credential" or note.get("outside") is not None:
             turn.host.run.withdraw(at)
             raise cannot_wait(pause, "Pydantic AI has no way to ask for that here.") from None
-        turn.deferred[call.id] = note
+        turn.deferred[_key(call)] = note
         shown = pending.call or call
         metadata = {"reason": pending.reason, "name": shown.name, "args": thaw(shown.args)}
         raise errors.ApprovalRequired(metadata) from None
 
 
-def _resumed(turn: AgentTurn, ctx: RunContext[Any], call: ToolCall) -> dict[str, Any]:
-    """The note of a call. If that was waiting for us, its decision is passed to the run."""
-    run, note = turn.host.run, turn.deferred.pop(call.id, None)
+def _key(call: ToolCall) -> str:
+    """A call through a gate tool has the same id as the gate's."""
+    return f"{call.name}:{call.id}"
+
+
+def _resumed(
+    turn: AgentTurn, ctx: RunContext[Any], raw: ToolCall, call: ToolCall
+) -> dict[str, Any]:
+    """The note of a call. If that was waiting for us, its decision is passed to the run.
+
+    The note has the arguments that the model `made`, the `args` that enter the stack, its place
+    `at` in the turn, and whether a question of the tool's own was `approved`.
+    """
+    run, note, approved = turn.host.run, turn.deferred.pop(_key(call), None), ctx.tool_call_approved
     said = next((one for one in reversed(ctx.messages) if isinstance(one, ai.ModelResponse)), None)
     calls = [one for one in (said.tool_calls if said else ()) if one.tool_call_id == call.id]
-    made = read_call(calls[0]).args if calls and ctx.tool_call_approved else call.args
-    fresh = {"name": call.name, "made": thaw(made), "args": thaw(call.args), "at": [new_id()]}
-    fresh["approved"] = ctx.tool_call_approved
-    if not (note and ctx.tool_call_approved and note["name"] == call.name):
-        return fresh
-    if calls and note["made"] != made:  # What was asked about is another call.
-        return {**fresh, "approved": False}
-    edited = call.args != note["made"]
+    calls = [one for one in calls if approved and one.tool_name == call.name]
+    made = (
+        read_call(calls[0]).args if calls else raw.args
+    )  # A reviewer's edit is not in the history.
+    fresh = {"id": call.id, "name": call.name, "made": made, "args": call.args, "at": [new_id()]}
+    if not (note and approved):
+        return {**fresh, "approved": approved}
+    if calls and note["made"] != made:
+        return {**fresh, "approved": False}  # What was asked about is another call.
+    edited = raw.args != note["made"]
     if pending := run.waiting.get(tuple(note["at"])):
         run.resume({pending.id: Edit(call.args) if edited else Approve()})
         return note  # type: ignore[no-any-return]
-    return {**fresh, "at": note["at"], "args": fresh["args"] if edited else note["args"]}
+    return {
+        **fresh,
+        "at": note["at"],
+        "args": call.args if edited else note["args"],
+        "approved": True,
+    }
 
 
 async def catch_up(turn: AgentTurn, ctx: RunContext[Any]) -> None:
@@ -253,12 +298,12 @@ async def catch_up(turn: AgentTurn, ctx: RunContext[Any]) -> None:
     """
     if not turn.deferred:
         return
-    run, notes = turn.host.run, dict(turn.deferred)
+    run, notes = turn.host.run, list(turn.deferred.values())
     turn.deferred.clear()
     parts = [part for message in ctx.messages for part in message.parts]
     returns = {part.tool_call_id: part for part in parts if isinstance(part, ai.ToolReturnPart)}
-    for id, note in notes.items():
-        if (part := returns.get(id)) is None:
+    for note in notes:
+        if (part := returns.get(note["id"])) is None:
             continue
         result = read_return(part)
         if pending := run.waiting.get(tuple(note["at"])):
@@ -271,7 +316,7 @@ async def catch_up(turn: AgentTurn, ctx: RunContext[Any]) -> None:
 
         tool = ctx.tool_manager and (ctx.tool_manager.tools or {}).get(note["name"])
         tools = {note["name"]: _tool(tool, ctx)} if tool else {}
-        call = ToolCall(note["name"], note["args"], id)
+        call = ToolCall(note["name"], note["args"], note["id"])
         answer = await _through(turn, ctx, call, real, tools, {**note, "outside": False})
         written = written_return(answer.value, part)
         part.content, part.outcome = written.content, written.outcome
@@ -285,10 +330,12 @@ async def run_output(
         with calling(turn):
             return await handler(output)
     args = as_json(output)
+    schema = about.object_def.json_schema if about.object_def else {}
+    names = [*schema.get("properties", ())]
+    if not isinstance(args, dict) or (len(names) == 1 and "title" not in schema):
+        args = {names[0] if names else "response": args}  # A lone argument comes bare.
     id = about.tool_call.tool_call_id if about.tool_call else ""
-    call = ToolCall(
-        about.function_name or "", args if isinstance(args, dict) else {"response": args}, id
-    )
+    call = ToolCall(about.function_name or "", args, id)
     told: list[tuple[str, Exception]] = []
 
     async def real(ours: Context, final: ToolCall) -> tuple[Outcome[ToolResult], Any]:

@@ -23,7 +23,7 @@ from pipeline.hosts.pydantic_ai.messages import (
 from pipeline.hosts.translation import HostTurn, latest_question
 from pipeline.runtime import AgentSpec, Problem, Run, Runtime, Send, Stacks, refuse
 from pipeline.stores import Store
-from pipeline.values.effects import TURN, scope_of
+from pipeline.values.effects import TURN, Scope, scope_of
 from pipeline.values.messages import Message
 from pipeline.values.verdicts import Point
 
@@ -31,23 +31,30 @@ PAUSE = "private:pydantic_ai:pause"  # In the session's state, while calls are d
 
 
 class Policy:
-    """What `wrap` was given. It is `durable` if that included a store."""
+    """What `wrap` was given. `asked_for` is its `store=`, as it was written."""
 
     def __init__(
-        self, hooks: Hooks, app: str, store: Store, durable: bool, inner: Hooks | None = None
+        self, hooks: Hooks, app: str, store: Store, asked_for: object, inner: Hooks | None = None
     ) -> None:
         agents = {"agent": AgentSpec(inner, more_tools=True)}  # Any run may bring a toolset.
         self.runtime = Runtime(hooks, agents=agents, host="Pydantic AI", points=("model", "tool"))
         self.stacks: Stacks = self.runtime.stacks["agent"]
-        self.hooks, self.app, self.store, self.durable = self.stacks.hooks, app, store, durable
+        self.hooks, self.app, self.store = self.stacks.hooks, app, store
+        self.asked_for, self.durable = asked_for, asked_for is not None
         self.judges = any("policy" in layer.roles for layer in leaves(self.hooks.tool))
+        layers = [*leaves(self.hooks.model), *leaves(self.hooks.tool)]
+        self.has_quota = any(layer.counts_in for layer in layers)
         self._around: WeakKeyDictionary[Policy, Policy] = WeakKeyDictionary()
 
     def around(self, inner: "Policy") -> "Policy":
         """Both, with this one's layers outermost. A layer that is in both runs once."""
+        if inner.asked_for not in (None, self.asked_for) or inner.app not in ("default", self.app):
+            raise ValueError(
+                "An agent was wrapped with a `store` or `app` that the agent round it does not "
+                "have, so its quotas would be counted in two places. Give both the same."
+            )
         if inner not in self._around:
-            keeper = inner if inner.durable and not self.durable else self
-            both = Policy(self.hooks, keeper.app, keeper.store, keeper.durable, inner.hooks)
+            both = Policy(self.hooks, self.app, self.store, self.asked_for, inner.hooks)
             self._around[inner] = both
         return self._around[inner]
 
@@ -75,7 +82,6 @@ class AgentTurn:
         self, policy: Policy, parent: "AgentTurn | None", options: Mapping[str, Any]
     ) -> None:
         self.policy, self.parent = policy, parent
-        self.root: AgentTurn = parent.root if parent else self
         self.tools_spoke = False  # Whether a tool has had text put in a user's message.
         self.has_refused = False
         self._resumes = options.get("deferred_tool_results") is not None
@@ -93,8 +99,10 @@ class AgentTurn:
                 await self.host.run.apply(*(Set(key, value) for key, value in given.items()))
             return
         policy, session = self.policy, ctx.conversation_id or ""
-        # Memory would only fill up with conversations that nobody has a name for.
-        scopes: Any = ("app", "user", "session")[: 3 if policy.durable or self._is_named else 2]
+        # Memory would fill up with conversations that nobody has a name for. So their state is in
+        # the history alone, unless a quota has to hold for two runs that go on from the same one.
+        is_kept = policy.durable or self._is_named or (policy.has_quota and not self._is_first)
+        scopes: list[Scope] = ["app", "user", "session"] if is_kept else ["app", "user"]
         unnamed = self._is_first and not (self._is_named or ctx.user_id)
 
         def begin(state: Mapping[str, Any], saved: Any = None) -> Run:
@@ -113,7 +121,7 @@ class AgentTurn:
         stored = await run.apply()
         copied = {} if policy.durable else self._own(_copy_in(ctx.messages))
         pause = _latest(stored.get(PAUSE), copied.pop(PAUSE, None)) if self._resumes else None
-        copied = {key: value for key, value in copied.items() if key not in (*stored, PAUSE)}
+        copied = {key: value for key, value in copied.items() if key not in stored}
         if pause or copied:
             run = begin({**copied, **given}, pause and _trusted(pause["run"]))
             await run.apply()
@@ -122,7 +130,7 @@ class AgentTurn:
 
     @property
     def deferred(self) -> dict[str, Any]:
-        """A note for each of this agent's calls that has to be answered from outside, by its id."""
+        """A note for each of this agent's calls that has to be answered from outside."""
         conversation = self.ctx.conversation_id if self.parent else ""
         notes: dict[str, Any] = self.host.notes.setdefault(f"deferred:{conversation}", {})
         return notes
@@ -153,22 +161,29 @@ class AgentTurn:
         if self.policy.hooks.stacks[point]:
             refuse([Problem(name, message)], self.policy.hooks.waive)
 
-    async def keep(self, ctx: RunContext[Any], response: ModelResponse | None = None) -> None:
+    async def keep(
+        self, ctx: RunContext[Any], response: ModelResponse | None = None, pausing: bool = False
+    ) -> None:
         """Save any pause. With no store, copy the session's state onto the latest response."""
         if self.parent:  # Its caller's call ends after it, and is kept then.
             return
         run, notes = self.host.run, self.host.notes
-        if notes.get("deferred:"):
+        if self.deferred or (pausing and any(key.startswith(TURN) for key in run.local)):
             await run.apply(Set(PAUSE, json.dumps({"run": run.saved(), "notes": notes})))
         elif PAUSE in run.state:
             await run.apply(Delete(PAUSE))
         if self.policy.durable:
             return
         state = thaw(self._own(run.state))
-        if state != _copy_in(ctx.messages):
+        if state == _copy_in(ctx.messages):
+            return
+        if response is None:
             responses = (one for one in reversed(ctx.messages) if isinstance(one, ModelResponse))
-            if response := response or next(responses, None):
-                response.metadata = noted(response, state=state)
+            response = next(responses, None)
+            # An earlier run's is the caller's own object, which only a new pause may change.
+            if response is None or (response.run_id != ctx.run_id and PAUSE not in state):
+                return
+        response.metadata = noted(response, state=state)
 
     def _own(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The keys that belong to the conversation."""
