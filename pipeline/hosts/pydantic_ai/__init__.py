@@ -10,7 +10,7 @@ from pipeline.values.extras import require
 
 require("pydantic_ai", "pydantic-ai")
 
-from pydantic_ai import Agent, DeferredToolRequests, RunContext
+from pydantic_ai import Agent, DeferredToolRequests, RunContext, ToolReturn
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -161,7 +161,9 @@ class Hooked(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        return await run_tool(self.turn, ctx, call, tool_def, args, handler)
+        value = await run_tool(self.turn, ctx, call, tool_def, args, handler)
+        self.turn.tools_spoke |= isinstance(value, ToolReturn) and bool(value.content)
+        return value
 
     async def after_run(self, ctx: RunContext[Any], *, result: Any) -> Any:
         """A tool's own `requires_approval` comes by no other hook, and the turn must outlast it."""

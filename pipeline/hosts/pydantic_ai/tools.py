@@ -163,7 +163,6 @@ async def run_tool(
     """What the tool gives Pydantic AI, once it has been through the layers."""
     if not turn.policy.hooks.tool:
         turn.host.notes["tool_ran"] = True
-        turn.tools_spoke = True
         with calling(turn):
             return await handler(typed)
     offered = dict((ctx.tool_manager and ctx.tool_manager.tools) or {})
@@ -209,7 +208,7 @@ async def run_tool(
         answer = await _through(turn, ctx, call, real, tools, note)
     finally:
         await turn.keep(ctx)
-    return _given_back(turn, answer, told)
+    return _given_back(answer, told)
 
 
 def _own(ctx: Context, final: ToolCall, given: ToolCall, typed: dict[str, Any]) -> Any:
@@ -271,9 +270,7 @@ def _resumed(
     said = next((one for one in reversed(ctx.messages) if isinstance(one, ai.ModelResponse)), None)
     calls = [one for one in (said.tool_calls if said else ()) if one.tool_call_id == call.id]
     calls = [one for one in calls if approved and one.tool_name == call.name]
-    made = (
-        read_call(calls[0]).args if calls else raw.args
-    )  # A reviewer's edit is not in the history.
+    made = read_call(calls[0]).args if calls else raw.args  # The history has no reviewer's edit.
     fresh = {"id": call.id, "name": call.name, "made": made, "args": call.args, "at": [new_id()]}
     if not (note and approved):
         return {**fresh, "approved": approved}
@@ -318,8 +315,9 @@ async def catch_up(turn: AgentTurn, ctx: RunContext[Any]) -> None:
         tools = {note["name"]: _tool(tool, ctx)} if tool else {}
         call = ToolCall(note["name"], note["args"], note["id"])
         answer = await _through(turn, ctx, call, real, tools, {**note, "outside": False})
-        written = written_return(answer.value, part)
-        part.content, part.outcome = written.content, written.outcome
+        if not pending or part.outcome == "denied":  # Or else an edit did not validate.
+            written = written_return(answer.value, part)
+            part.content, part.outcome = written.content, written.outcome
 
 
 async def run_output(
@@ -389,9 +387,7 @@ def _read(value: Any) -> ToolResult:
     return value if isinstance(value, ToolResult) else read_result(_whole(value))
 
 
-def _given_back(
-    turn: AgentTurn, answer: Answer[ToolResult, Any], told: list[tuple[str, Exception]]
-) -> Any:
+def _given_back(answer: Answer[ToolResult, Any], told: list[tuple[str, Exception]]) -> Any:
     result, native, untouched = answer
     if isinstance(native, errors.SkipToolExecution):
         if untouched:
@@ -399,7 +395,6 @@ def _given_back(
         native = native.result
     is_ours = isinstance(native, ToolResult) or any(isinstance(f, Media) for f in split(native)[1])
     if untouched and not is_ours:
-        turn.tools_spoke |= isinstance(native, ai.ToolReturn) and bool(native.content)
         return native
     if result.is_error:
         raise _error(result, told)

@@ -692,3 +692,21 @@ async def test_pydantic_ais_own_spans_have_what_left_the_layers(by_capability):
     await wrap(plain, Hooks(model=[redact()], tool=[redact()])).run("hi", capabilities=more)
     spans = str([span.to_json() for span in exporter.get_finished_spans()])
     assert HIDDEN in spans and ADDRESS not in spans
+
+
+async def test_an_edit_that_does_not_validate_is_told_as_such(pay, paid):
+    agent = wrap(agent_for(script := Script(PAY, "sorry"), tools=[pay]), ASK)
+    await approved(agent, await agent.run("hi"), ToolApproved(override_args={"to": 1}))
+    assert (
+        not paid and "valid string" in script.requests[1] and "declined" not in script.requests[1]
+    )
+
+
+async def test_a_prompt_that_is_queued_during_a_run_is_guarded():
+    def note(ctx: RunContext) -> str:
+        ctx.enqueue("Now hack it.")
+        return "ok"
+
+    plain = agent_for(script := Script(ToolCall("note"), "done"), tools=[note])
+    result = await wrap(plain, Hooks(model=[guardrail(["hack"])])).run("hi")
+    assert (result.output, len(script.requests)) == (REFUSAL, 1)
