@@ -56,6 +56,8 @@ def approval(
     else:
         advice = '`tools` must be a list of names, such as ["pay"], or a predicate.'
         names = read_names(tools, advice)
+        if not names:
+            raise ValueError('`tools` is empty, so nothing would wait. For every tool, give ["*"].')
         needs_approval = _calls_one_of(names)
     check_type(str, reason=reason)
     if expires is not None:

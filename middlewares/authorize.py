@@ -37,7 +37,7 @@ def authorize(rules: Rules) -> Layer[Any, Any]:
         options,
         points=["tool", "handoff"],
         roles=["policy"],
-        tools=rules if isinstance(rules, Mapping) else (),
+        tools=[*rules, "*"] if isinstance(rules, Mapping) else (),  # It judges unlisted ones too.
     )
     @streaming
     async def layer(ctx: Context, payload: Any, next: Handler[Any, Any]) -> Outcome[Any]:

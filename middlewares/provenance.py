@@ -119,7 +119,7 @@ def provenance(
         options | {"otherwise": otherwise},
         points=["tool"],
         roles=["policy"],
-        tools=names,
+        tools=[*names, "*"],  # It judges undeclared ones too.
     )
     @streaming
     async def judge(

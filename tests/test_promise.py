@@ -120,8 +120,6 @@ def test_a_policy_holds(tool_layers, rounds, shape, redacted_on, answers, stream
         model = Scripted(answer, repeat=True)
         return Agent(name, model=model, tools=[pay, look, wipe], output_key=name)
 
-    if shape == "tool":  # An agent's reply is then a tool's result, which `run` layers do not see.
-        tool_layers = [redact(), *tool_layers]
     hooks = Hooks(tool=tool_layers, **{redacted_on: [redact(on="both")]})
     runner = Runner(arranged(shape, make), hooks=hooks, max_model_calls=MODEL_CALLS)
 

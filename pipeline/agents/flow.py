@@ -6,7 +6,7 @@ from functools import partial
 
 from returns.result import Failure, Success
 
-from pipeline.agents import drafts
+from pipeline.agents import drafts, handover
 from pipeline.agents.agent import Loop, Parallel, Workflow
 from pipeline.agents.journal import USER, Mark
 from pipeline.agents.loop import Conversation
@@ -119,6 +119,10 @@ async def _enter(
     path, earlier = turn.attempt(ctx.site.path)
     if first:
         await _accepted(turn, frame, ctx, call.message)
+        if handover.EDITS in ctx.state:  # It was handed over to on an earlier turn.
+            ctx = await handover.as_edited(ctx, frame.message, frame.message)
+    elif not ctx.delegated:
+        ctx = await handover.as_edited(ctx, frame.message, lesser(frame.message, call.message))
     if earlier or call.message is not frame.message or ctx.history is not frame.messages:
         turn.transfers.pop(ctx.site.path, None)
         messages = list(ctx.history)
@@ -176,7 +180,8 @@ async def _delegate(
     for at in drafts.under(turn, path):
         del turn.drafts[at]  # Its own messages stay out of the history.
     try:
-        return Success(ToolResult(drafts.output_of(turn, result.unwrap(), name)))
+        answer = ToolResult(drafts.output_of(turn, result.unwrap(), name))
+        return Success(caller.redacted(answer))  # It is a model's text, and is about to be stored.
     except HookError as failure:
         return Failure(failure)
 

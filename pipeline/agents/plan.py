@@ -1,13 +1,14 @@
 """Finds a runner's agents, and works out once all that is the same for each from turn to turn."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from typing import Any
 
 from attrs import frozen
 
 from pipeline.agents.agent import Agent, BaseAgent, Delegate, Workflow
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import leaves, name_of
+from pipeline.core.layer import leaves, matches
 from pipeline.core.order import Problem, refuse
 from pipeline.runtime import AgentSpec, Route, Runtime
 from pipeline.runtime.tools import TRANSFER, provider_tool_names
@@ -56,7 +57,7 @@ def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: 
         max_model_calls=max_model_calls,
         max_handoffs=max_handoffs,
     )
-    refuse(idle_layers(agents, runtime), runtime.waived)
+    refuse([*idle_layers(agents, runtime), *skipped_policies(bound, runtime)], runtime.waived)
     return Plan(root.name, agents, bound, parsers, runtime)
 
 
@@ -141,9 +142,8 @@ def idle_layers(agents: Mapping[str, BaseAgent], runtime: Runtime) -> Iterator[P
     for agent in agents.values():
         for layer in leaves(agent.hooks.run):
             # An agent may be the root of another runner, so an unlabelled layer proves no mistake.
-            declared = layer.roles or layer.name != name_of(layer.source)
             if (
-                declared
+                layer.declared
                 and "observer" not in layer.roles
                 and layer.source not in sources(root, "run")
             ):
@@ -160,6 +160,26 @@ def idle_layers(agents: Mapping[str, BaseAgent], runtime: Runtime) -> Iterator[P
                         f"The workflow {agent.name} makes no {point} calls of its own, so "
                         f"{layer.name} would never run. Give it to the runner, or to each agent.",
                     )
+
+
+def skipped_policies(bound: Mapping[str, BoundAgent], runtime: Runtime) -> Iterator[Problem]:
+    """Layers that must be inside every policy, round an agent that has tool policies of its own."""
+    for name, caller in bound.items():
+        outers = [it for it in leaves(runtime.stacks[name].hooks.tool) if "policy" in it.inside]
+        for tool, outer in product(caller.offered, outers):
+            if not isinstance(tool.handler, Delegate):
+                continue
+            if outer.tools and not any(matches(tool.name, pattern) for pattern in outer.tools):
+                continue
+            for agent in _reachable(tool.handler.agent):
+                acts = agent in bound and bound[agent].offered
+                for inner in leaves(runtime.stacks[agent].hooks.tool) if acts else ():
+                    if "policy" in inner.roles:
+                        yield Problem(
+                            f"{outer.name}-round-{tool.name}",
+                            f"{outer.name} is round the agent {tool.name}, whose calls pass "
+                            f"{inner.name}: {outer.inside['policy']}. Give it that agent's tools.",
+                        )
 
 
 def _members(agent: BaseAgent) -> list[BaseAgent]:

@@ -17,8 +17,9 @@ from pipeline.core.layer import Outcome
 from pipeline.runtime import Emit, events, run_blocking
 from pipeline.runtime.pauses import Decisions
 from pipeline.runtime.runtime import as_hooks
-from pipeline.runtime.services import NOBODY, CredentialStore, credentials_key, ownerless
+from pipeline.runtime.services import CredentialStore, Ownerless, credentials_key, ownerless
 from pipeline.stores import Store, open_store
+from pipeline.stores.base import Lease, Stored
 from pipeline.stores.memory import MemoryCredentials
 from pipeline.values import clock
 from pipeline.values.display import Drawn
@@ -157,6 +158,8 @@ class Runner(Drawn):
             else:
                 key = await self._paused_key(decisions, user_id or None, session_id or None)
             lease = await self.store.lease(key, durable=key.session_id != id)
+            if session_id and not key.user_id and not _exists(lease.stored):
+                key, lease = await self._or_former(key, lease)
         except HookError as failure:
             return Failure(failure)
         sitting = Sitting(self.plan, lease, self._keep_refused)
@@ -178,7 +181,7 @@ class Runner(Drawn):
                 state=state or {},
                 deps=deps,
                 send=emit,
-                services=self.store,
+                services=self.store if user else Ownerless(self.store, key.user_id),
                 stored=lease.stored.state,
                 credentials=self._credentials,
                 saved=saved and saved["run"],
@@ -205,7 +208,26 @@ class Runner(Drawn):
             raise ValueError(
                 "Give a `user_id` or a `session_id`. A run with neither keeps nothing."
             )
-        return SessionKey(self.app, user or NOBODY, session or (DEFAULT if user else otherwise))
+        return SessionKey(self.app, user, session or (DEFAULT if user else otherwise))
+
+    async def _located(self, key: SessionKey) -> SessionKey:
+        """Where a session is. 0.1.0 filed those with no user under "default", where they stay."""
+        former = key._replace(user_id=DEFAULT)
+        if key.user_id or not _exists(await self.store.load(former)):
+            return key
+        return key if _exists(await self.store.load(key)) else former
+
+    async def _or_former(self, key: SessionKey, lease: Lease) -> tuple[SessionKey, Lease]:
+        """The lease on a new session with no user, unless that session is one from 0.1.0."""
+        try:
+            located = await self._located(key)
+        except BaseException:
+            await lease.release()
+            raise
+        if located == key:
+            return key, lease
+        await lease.release()
+        return located, await self.store.lease(located)
 
     async def _paused_key(
         self, decisions: Decisions, user_id: str | None, session_id: str | None
@@ -231,15 +253,16 @@ class Runner(Drawn):
         self, *, user_id: str | None = None, session_id: str | None = None
     ) -> Session:
         """A session's messages, state and pending calls. One that does not exist is empty."""
-        key = self._key(user_id or None, session_id)
+        key = await self._located(self._key(user_id or None, session_id))
         stored = await self.store.load(key)
         if not user_id:
             stored = stored._replace(state=ownerless(stored.state))
         return session_of(stored, user_id or "", key.session_id)
 
     async def sessions(self, *, user_id: str | None = None) -> list[str]:
-        """The ids of a user's sessions, or of those with no user, sorted."""
-        return await self.store.sessions(self.app, checked_id("user_id", user_id) or NOBODY)
+        """The ids of a user's sessions, sorted. With no user, also those of "default"."""
+        owners = [checked_id("user_id", user_id)] if user_id is not None else ["", DEFAULT]
+        return sorted({id for it in owners for id in await self.store.sessions(self.app, it)})
 
     async def all_sessions(
         self, *, since: datetime | float | None = None
@@ -257,12 +280,12 @@ class Runner(Drawn):
 
     async def delete_session(self, *, user_id: str | None = None, session_id: str) -> None:
         """Remove a session with its state, artifacts and memory."""
-        key = self._key(user_id or None, session_id or "")
+        key = await self._located(self._key(user_id or None, session_id or ""))
         await self.store.delete_session(key)
         await self._forget_secrets(key)
 
     async def _forget_secrets(self, key: SessionKey) -> None:
-        if key.user_id == NOBODY:
+        if key.user_id in ("", DEFAULT):
             await self._credentials.delete_user(*credentials_key(key._replace(user_id="")))
 
     async def delete_user(self, *, user_id: str) -> None:
@@ -307,3 +330,7 @@ class Runner(Drawn):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+def _exists(stored: Stored) -> bool:
+    return bool(stored.messages or stored.journal or stored.pause)

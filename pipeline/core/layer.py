@@ -28,7 +28,7 @@ Middleware: TypeAlias = (
     Callable[[Context, P, Handler[P, R]], Awaitable[Outcome[R]]]
     | Callable[[BlockingContext, P, BlockingHandler[P, R]], Outcome[R]]
 )
-ROLES = ("policy", "audit", "rewriter", "observer", "tool_filter")
+ROLES = ("policy", "audit", "rewriter", "redactor", "observer", "tool_filter")
 
 
 class Keeper(Protocol):
@@ -76,6 +76,11 @@ class Layer(Generic[P, R]):
     def __repr__(self) -> str:
         options = ", ".join(f"{key}={value!r}" for key, value in self.options.items())
         return f"{self.name}({options})" if options else self.name
+
+    @property
+    def declared(self) -> bool:
+        """Whether it has said what it is. A bare function could be anything."""
+        return bool(self.roles) or self.name != name_of(self.source)
 
     @property
     def buffers(self) -> bool:

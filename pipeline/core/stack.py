@@ -22,6 +22,7 @@ from pipeline.core.layer import (
 )
 from pipeline.core.links import chain, innermost
 from pipeline.values.display import Drawn
+from pipeline.values.messages import ToolCall
 
 
 @frozen(init=False, repr=False)
@@ -55,8 +56,21 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
         def composed(kind: type) -> Handler[P, R]:
             return chain(self.layers, innermost(call, kind, name_of(handler)), kind)
 
+        def judged(asked: ToolCall) -> Handler[Any, R]:
+            """The handler, behind the policies again if a layer has changed the call."""
+            last: Handler[Any, R] = innermost(call, ToolCall, name_of(handler))
+            policies = edited(self, lambda it: None if it.parts or "policy" in it.roles else ())
+            again = chain(policies, last, ToolCall)
+
+            async def final(ctx: Context, made: ToolCall) -> Outcome[R]:
+                return await (last if made is asked else again)(ctx, made)
+
+            return final
+
         async def wrapped(ctx: Context, payload: P) -> Outcome[R]:
             kind: type = type(payload)
+            if isinstance(payload, ToolCall):
+                return await chain(self.layers, judged(payload), kind)(ctx, payload)
             return await composed(kind)(ctx, payload)
 
         wrapped.innermost = getattr(handler, "innermost", handler)  # type: ignore[attr-defined]

@@ -150,6 +150,6 @@ def _ring(layer: Layer[Any, Any], points: Iterable[Point], owner: str) -> Ring:
     parts = list(leaves([layer]))
     options = ", ".join(f"{key}={it!r}" for part in parts for key, it in part.options.items())
     streamed = {"run", "agent", "model"}.intersection(points)
-    holds_replies = "model" not in streamed and any("reply_buffer" in it.roles for it in parts)
+    holds_replies = "model" not in streamed and any("redactor" in it.roles for it in parts)
     buffers = bool(streamed) and (layer.buffers or holds_replies)
     return Ring(layer.name, clip(options, _MAX_WORDS), owner, buffers)

@@ -66,9 +66,10 @@ def stray_names(
             for other in leaves(hooks[agent].handoff)
             for pattern in other.tools
         }
-        # A rule that has every tool covered is safe, however many others it names.
-        uncovered = [name for name in names if not any(matches(name, it) for it in layer.tools)]
-        for pattern in layer.tools:
+        # A rule that names every tool one by one is safe, however many others it names.
+        spelled_out = [pattern for pattern in layer.tools if "*" not in pattern]
+        uncovered = [name for name in names if not any(matches(name, it) for it in spelled_out)]
+        for pattern in (pattern for pattern in layer.tools if pattern != "*"):
             if any(matches(name, pattern) for name in names):
                 continue
             if not any(matches(name, pattern) for name in transfers):
@@ -80,6 +81,22 @@ def stray_names(
                     f"{layer.name} names {pattern!r}, but a handoff does not pass the `tool` "
                     "stack. Guard it on the `handoff` stack.",
                 )
+
+
+def stray_handoffs(
+    hooks: Mapping[str, Hooks], handoffs: Mapping[str, Collection[str]], tools: Collection[str]
+) -> Iterator[Problem]:
+    """Names on the `handoff` stack that look meant for a handoff, and fit none."""
+    targets = {target for own in handoffs.values() for target in own}
+    transfers = {TRANSFER + target for target in targets}
+    layers = {layer for own in hooks.values() for layer in leaves(own.handoff)}
+    for layer in layers if targets else ():
+        for pattern in layer.tools:
+            is_meant = matches(pattern, "transfer*") or pattern.casefold() in map(
+                str.casefold, targets
+            )
+            if is_meant and not any(matches(name, pattern) for name in (*transfers, *tools)):
+                yield _stray(layer, pattern, [*transfers], transfers)
 
 
 def _stray(layer: Layer[Any, Any], pattern: str, uncovered: list[str], names: set[str]) -> Problem:

@@ -13,6 +13,7 @@ from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Handler, Layer, Outcome, edited
 from pipeline.core.links import chain, checked, innermost, link
+from pipeline.core.site import Redaction
 from pipeline.runtime.arguments import is_incomplete, revised, same_call, settle
 from pipeline.runtime.pauses import held_answer, rejection
 from pipeline.runtime.tools import provider_tool_names, without_secrets
@@ -106,13 +107,23 @@ class Stacks:
         unchanged = len(offered) == len(request.provider_tools)
         return request if unchanged else evolve(request, provider_tools=offered)
 
+    async def redactions(self, ctx: Context, call: ToolCall) -> tuple[Redaction, ...]:
+        """What the tool stack removes from results, for a call that will not get through it."""
+
+        async def refusing(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+            return Failure(Denied())
+
+        redactors = _only(self.hooks.tool, lambda layer: "redactor" in layer.roles)
+        await chain(redactors, refusing, ToolCall)(trial := ctx.rehearsing(), call)
+        return trial.site.redactions
+
     async def _allows(self, ctx: Context, name: str) -> bool:
         async def allowed(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
             return Success(ToolResult(""))
 
         trial, final = ctx.rehearsing(), settle(ToolCall(name), None)
         trial.site.point = "tool"
-        policies = _only(self.hooks.tool, lambda layer: "policy" in layer.roles)
+        policies = _only(self.hooks.tool, _may_refuse)
         result = await chain(policies, allowed, ToolCall)(trial.replace(final=final), final.call)
         if isinstance(result, Failure):
             message, layer = f"The provider's tool {name} was withheld.", result.failure().layer
@@ -123,6 +134,10 @@ class Stacks:
 def _only(layers: Layers, chosen: Choice) -> Layers:
     """The chosen layers, still in their wrappers."""
     return edited(layers, lambda layer: None if layer.parts or chosen(layer) else ())
+
+
+def _may_refuse(layer: Layer[Any, Any]) -> bool:
+    return "policy" in layer.roles or not layer.declared
 
 
 def _judges(layer: Layer[Any, Any]) -> bool:

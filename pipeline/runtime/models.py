@@ -39,13 +39,13 @@ class Route:
 
     async def ask(self, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
         """The model's result. Whatever it reports and did not itself spend is counted here."""
-        name, model, spent = self.name, self._own, NO_USAGE
+        name, model = self.name, self._own
+        spent: list[Usage] = []
         if self._with_name and request.model not in ("", name):
             name, model = request.model, self._with_name(request.model)
 
         def tally(usage: Usage, spender: ModelName) -> None:
-            nonlocal spent
-            spent += usage
+            spent.append(usage)
             for meter in ctx.meters:
                 meter(usage, spender if spender.model else ModelName(spender, name, self.model))
 
@@ -56,7 +56,7 @@ class Route:
         else:  # The link says what is wrong with any other.
             answer = result.failure() if type(result) is Failure else None
         reported = getattr(answer, "usage", NO_USAGE)
-        if reported is not NO_USAGE and (unspent := reported.beyond(spent)) != NO_USAGE:
+        if reported is not NO_USAGE and (unspent := _unspent(reported, spent)) != NO_USAGE:
             ctx.spend(unspent, ModelName(getattr(answer, "model", ""), name, self.model))
         if type(answer) is ModelResponse and not answer.message.parts:
             return self.if_empty(result, name)
@@ -65,6 +65,16 @@ class Route:
     def if_empty(self, result: Outcome[ModelResponse], name: str) -> Outcome[ModelResponse]:
         """What to give for a response that says and does nothing."""
         return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))
+
+
+def _unspent(reported: Usage, spent: list[Usage]) -> Usage:
+    """What a model reports may be one of the calls that it counted, or their sum, or its own."""
+    total = NO_USAGE
+    for usage in reversed(spent):
+        total += usage
+        if reported in (usage, total):
+            return NO_USAGE
+    return reported.beyond(total) if reported.total_tokens > total.total_tokens else reported
 
 
 def metered(model: Model) -> Model:

@@ -44,7 +44,7 @@ from pipeline.values.failures import (
 from pipeline.values.frozen import EMPTY, thaw
 from pipeline.values.ids import new_id
 from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
-from pipeline.values.pauses import Decided, Edit, Path, Paused, Pending
+from pipeline.values.pauses import Decided, Edit, Path, Paused, Pending, Reject
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
 from pipeline.values.storage import SessionKey
 from pipeline.values.usage import NO_USAGE, Usage
@@ -159,7 +159,8 @@ class Run:
         if services is None:
             services, scopes = _NO_SERVICES, ()
         elif not user_id and "session" in scopes:
-            services, stored = Ownerless(services), stored and ownerless(stored)
+            services = services if type(services) is Ownerless else Ownerless(services)
+            stored = stored and ownerless(stored)
         elif not user_id:
             services, scopes = Ownerless(services), [scope for scope in scopes if scope != "user"]
         self.services = services
@@ -335,6 +336,8 @@ class Run:
             ctx = ctx.latest() if self._state.ready else await ctx.apply()
         except HookError as failure:
             return Failure(failure)
+        if site.point == "tool" and isinstance(ctx.decision, Reject) and ctx.decision.reason:
+            site.redactions = await site.owner.redactions(ctx, payload)
         handlers = site.owner.watched if self.watcher else site.owner.plain
         return await handlers[site.point](ctx, payload)
 

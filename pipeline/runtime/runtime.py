@@ -12,7 +12,13 @@ from attrs import field, frozen
 from pipeline.core.hooks import NO_HOOKS, Hooks
 from pipeline.core.layer import Keeper, leaves
 from pipeline.core.order import refuse
-from pipeline.runtime.checks import missing_points, missing_scopes, stale_waivers, stray_names
+from pipeline.runtime.checks import (
+    missing_points,
+    missing_scopes,
+    stale_waivers,
+    stray_handoffs,
+    stray_names,
+)
 from pipeline.runtime.composition import Stacks
 from pipeline.runtime.run import Beginning, Caps, Run
 from pipeline.runtime.tools import as_tool
@@ -138,6 +144,8 @@ def _check(
     handoffs = {name: spec.handoffs for name, spec in specs.items()}
     problems = [it for own in hooks.values() for it in missing_points(own, points, host)]
     problems += [it for own in hooks.values() for it in missing_scopes(own, scopes, host)]
+    known = [name for own in names.values() for name in own or ()]
+    problems += stray_handoffs(hooks, handoffs, known)
     refuse([*problems, *stray_names(hooks, names, handoffs)], waived)
     for name in stale_waivers(hooks.values(), waived):
         message = f"Nothing is in the order {name!r} any more. Remove it from `waive`."

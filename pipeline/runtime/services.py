@@ -91,32 +91,35 @@ class ReadOnly(NoServices):
         return latest.version + 1 if latest else 0
 
 
-NOBODY = "default"  # The user under whom a store files the sessions that have none.
+NOBODY = ""  # The user under whom a store files the sessions that have none.
 _USER = "user:"
 
 
 class Ownerless(NoServices):
     """Services for a session with no user. What would be the user's is the session's own."""
 
-    def __init__(self, real: Services) -> None:
-        self._real = real
+    def __init__(self, real: Services, filed_under: str = NOBODY) -> None:
+        self._real, self._user_id = real, filed_under
+
+    def _key(self, key: SessionKey) -> SessionKey:
+        return key._replace(user_id=self._user_id)
 
     async def apply(self, key: SessionKey, effects: Sequence[Effect]) -> Mapping[str, Any]:
         filed = [evolve(effect, key=_filed(effect.key)) for effect in effects]
-        return ownerless(await self._real.apply(key._replace(user_id=NOBODY), filed))
+        return ownerless(await self._real.apply(self._key(key), filed))
 
     async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
         filed = evolve(artifact, name=_filed(artifact.name))
-        return await self._real.save_artifact(key._replace(user_id=NOBODY), filed)
+        return await self._real.save_artifact(self._key(key), filed)
 
     async def load_artifact(
         self, key: SessionKey, name: str, version: int | None
     ) -> Artifact | None:
-        found = await self._real.load_artifact(key._replace(user_id=NOBODY), _filed(name), version)
+        found = await self._real.load_artifact(self._key(key), _filed(name), version)
         return found and evolve(found, name=name)
 
     async def list_artifacts(self, key: SessionKey) -> list[str]:
-        names = await self._real.list_artifacts(key._replace(user_id=NOBODY))
+        names = await self._real.list_artifacts(self._key(key))
         return sorted(ownerless(dict.fromkeys(names)))
 
 

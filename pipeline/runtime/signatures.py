@@ -7,10 +7,11 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
 from functools import partial
-from math import isfinite
+from math import inf, isfinite, isnan, nan, nextafter
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import docstring_parser
@@ -56,6 +57,20 @@ class _Untitled(GenerateJsonSchema):
         return False  # A title only repeats the field's name, and costs tokens.
 
 
+class _Guided(_Untitled):
+    """Also reads the text in `Annotated` on the fields of the classes that arguments are of."""
+
+    def generate_inner(self, schema: Any) -> Any:
+        made = super().generate_inner(schema)
+        if schema["type"] in ("model", "dataclass", "typed-dict") and "cls" in schema:
+            with suppress(NameError, TypeError, RuntimeError):
+                properties = self.resolve_ref_schema(made).get("properties", {})
+                for name, hint in get_type_hints(schema["cls"], include_extras=True).items():
+                    if name in properties and (guidance := _guidance(hint, None, None)):
+                        properties[name].setdefault("description", guidance)
+        return made
+
+
 def _problems(error: ValidationError) -> str:
     # Without the values, which may be secrets or may have been masked.
     problems = error.errors(include_input=False)[:10]
@@ -98,7 +113,7 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx", terse: bool = F
             fields[slot] = (hint, ... if p.default is p.empty else p.default)
         config = ConfigDict(extra="allow" if open_ended else "forbid")
         model = create_model("Arguments", __config__=config, **fields)
-        schema = model.model_json_schema(schema_generator=_Untitled)
+        schema = model.model_json_schema(schema_generator=_Untitled if terse else _Guided)
     except (NameError, PydanticUserError) as error:
         if getattr(error, "code", "") == "typed-dict-version":
             raise TypeError(
@@ -186,10 +201,7 @@ def _as_json(value: Any, given_as: str | None) -> Any:
         case Enum():
             return inner(value.value)
         case float() | Decimal():
-            number = float(value) if value == value else float("nan")
-            if given_as is not None and not isfinite(number):
-                raise ToolError(f"Invalid arguments. {given_as}: Input should be a finite number")
-            return int(value) if isinstance(value, Decimal) and number.is_integer() else number
+            return _as_number(value, given_as)
         case bytes():
             return value.decode(errors="replace")
         case RootModel():
@@ -210,6 +222,23 @@ def _as_json(value: Any, given_as: str | None) -> Any:
         case _ if hasattr(value, "get_secret_value") or hasattr(value, "__next__"):
             raise TypeError  # Reading an iterator would leave nothing for the tool.
     return freeze(value)
+
+
+def _as_number(value: float | Decimal, given_as: str | None) -> float:
+    """A JSON number that compares as the value does."""
+    number = float(value) if value == value else nan
+    if not isfinite(number):
+        if given_as is not None:
+            raise ToolError(f"Invalid arguments. {given_as}: Input should be a finite number")
+        if isnan(number):
+            raise TypeError
+        return nextafter(number, 0)
+    if isinstance(value, float):
+        return number
+    if value == int(value):
+        return int(value)
+    rounded = Decimal(repr(number))  # Rounding must not bring it level with a limit.
+    return number if rounded == value else nextafter(number, inf if value > rounded else -inf)
 
 
 def read_output_type(output_type: Any) -> OutputType:

@@ -24,7 +24,6 @@ from pipeline.agents.session import Session
 from pipeline.core.hooks import NO_HOOKS, Hooks
 from pipeline.explore.progress import progress
 from pipeline.runtime import Runtime, run_blocking
-from pipeline.runtime.services import NOBODY
 from pipeline.runtime.trials import Trial
 from pipeline.testing.replaying import (
     TURN_POINTS,
@@ -220,7 +219,7 @@ async def _replay_all(
 
 
 def _key(number: int, session: Session) -> SessionKey:
-    user_id = "" if session.user_id == NOBODY else session.user_id
+    user_id = session.user_id
     return SessionKey("default", user_id, session.session_id or str(number))
 
 

@@ -15,7 +15,7 @@ from returns.result import Failure, Result, Success
 from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Middleware, Outcome, P, R
+from pipeline.core.layer import Middleware, Outcome, P, R, leaves
 from pipeline.core.site import FinalCall
 from pipeline.core.stack import Stack
 from pipeline.runtime import Route, Run, Runtime, run_blocking
@@ -39,7 +39,7 @@ from pipeline.values.payloads import (
     Tool,
 )
 from pipeline.values.usage import NO_USAGE, Usage
-from pipeline.values.verdicts import Point
+from pipeline.values.verdicts import POINTS, Point
 
 _BARE = Runtime()
 
@@ -159,7 +159,9 @@ def point_of(payload: object) -> Point:
 
 def _hooks_for(layer: Middleware[P, R] | Hooks, payload: object) -> Hooks | Stack[P, R]:
     if not isinstance(layer, Hooks) and type(payload) not in POINT_OF:
-        return Stack(layer)
+        parts = leaves(stack := Stack(layer))
+        if not any(part.options or part.points != POINTS for part in parts):
+            return stack  # Nothing says that it is for one of our hook points.
     point, given = point_of(payload), f"A {type(payload).__name__} is for the `{{}}` stack"
     if isinstance(layer, Hooks):
         used = " and ".join(f"`{name}`" for name, stack in layer.stacks.items() if stack)

@@ -262,7 +262,7 @@ def test_a_history_that_was_edited_or_trimmed_is_redacted_as_it_stands():
 
 
 def test_it_says_when_it_holds_replies_back(caplog):
-    assert "reply_buffer" in redact().roles - redact(on="input").roles
+    assert "redactor" in redact().roles - redact(on="input").roles
     probe(redact(), ASK)
     probe(redact(), Message.user("hi"), stream=False)
     assert caplog.messages == []

@@ -62,6 +62,8 @@ def test_probe_names_a_payload_that_is_for_another_stack():
         probe(Hooks(tool=[passing]), REQUEST)
     with pytest.raises(TypeError, match="authorize goes on `tool` or `handoff`"):
         probe(authorize({}), Message.user("hi"))
+    with pytest.raises(TypeError, match="not a str"):
+        probe(guardrail(["hack"]), "hack")
 
 
 def test_probe_does_what_the_runner_would():

@@ -4,7 +4,7 @@ import pytest
 from attrs import evolve
 from returns.result import Failure
 
-from middlewares import approval
+from middlewares import approval, redact
 from pipeline import (
     Agent,
     Approve,
@@ -14,6 +14,7 @@ from pipeline import (
     Hooks,
     Message,
     ModelRequest,
+    Reject,
     Reply,
     Sequential,
     ToolCall,
@@ -142,3 +143,24 @@ def test_a_request_is_frozen_and_takes_text_for_a_message():
     assert request.messages == (Message.user("hello"),)
     with pytest.raises(TypeError):
         vars(request)
+
+
+@pytest.mark.parametrize("handing_over", [False, True])
+async def test_what_a_later_agents_layer_removes_stays_out_of_its_later_turns(handing_over):
+    layer = before(lambda ctx, call: evolve(call, message=call.message.map_text(scrub)))
+    second = Agent("second", model=Scripted("ok", repeat=True), hooks=Hooks(agent=[layer]))
+    if handing_over:
+        root = Agent("first", model=Scripted(ToolCall("transfer_to_second")), handoffs=[second])
+    else:
+        root = Sequential("both", [Agent("first", model=Scripted("ok", repeat=True)), second])
+    runner = OneUser(root)
+    await runner.run(f"I am {ADDRESS}")
+    await runner.run("Who am I?")
+    assert [request.messages[0].text for request in second.model.requests] == ["I am [X]"] * 2
+
+
+async def test_a_reviewers_reason_is_redacted_though_the_call_stops_short_of_the_redactor():
+    runner = runner_for(model := chatty(), tools=[look], tool=[approval(["look"]), redact()])
+    (pending,) = (await runner.run("go")).unwrap().pending
+    await runner.resume({pending.id: Reject(f"Ask {ADDRESS}")})
+    assert model.requests[-1].messages[-1].tool_results[0].text.endswith("Ask [EMAIL REDACTED]")

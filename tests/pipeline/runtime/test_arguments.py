@@ -249,3 +249,22 @@ def test_a_typed_dict_works_or_the_error_names_the_cure():
         assert "row" in str(tool(book).schema)
     except TypeError as error:
         assert "typing_extensions" in str(error)
+
+
+async def test_a_number_compares_as_the_one_that_the_tool_gets():
+    async def pay(amount: Decimal, limit: float = float("inf")):
+        pass
+
+    (seen,), _ = await outcome(ToolCall("pay", {"amount": "500.00000000000000001"}), pay)
+    assert 500 < seen["amount"] < 500.001 and seen["limit"] > 1e300
+
+
+def test_text_on_a_field_of_an_argument_reaches_the_model():
+    @dataclass
+    class Seats:
+        count: Annotated[int, "How many"]
+
+    def book(seats: Seats):
+        pass
+
+    assert tool(book).schema["$defs"]["Seats"]["properties"]["count"]["description"] == "How many"

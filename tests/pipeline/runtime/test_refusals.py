@@ -3,7 +3,7 @@
 import pytest
 from returns.result import Failure, Success
 
-from middlewares import approval, authorize, check_args, guardrail, hide_tools
+from middlewares import approval, authorize, cache, check_args, guardrail, hide_tools
 from pipeline import (
     Agent,
     Blocked,
@@ -20,8 +20,10 @@ from pipeline import (
     Stack,
     Tool,
     ToolCall,
+    ToolResult,
     Usage,
     Verdict,
+    before,
     describe,
     fail_open,
     guard,
@@ -95,6 +97,38 @@ def test_a_layer_that_would_never_run_is_refused():
     Runner(Parallel("all", [agent(hooks=hooks)], hooks=hooks))
     with pytest.raises(ValueError, match="not the runner's root"):
         Runner(Parallel("all", [agent(hooks=Hooks(run=[guardrail(["x"])]))]))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Hooks(tool=[cache(["issue_refund"]), authorize({"search": ["user"]})]),
+        lambda: Hooks(tool=[authorize({"*": ["user"], "refund_order": ["admin"]})]),
+        lambda: Hooks(tool=[approval([])]),
+        lambda: Hooks(handoff=[authorize({"transfer_to_biling": ["admin"]})]),
+        lambda: Hooks(handoff=[authorize({"billing": ["admin"]})]),
+        lambda: Hooks(tool=[authorize({"hr": ["user"]}), cache(["hr"])]),
+    ],
+)
+def test_other_ways_round_a_policy_are_refused(build):
+    root = agent(tools=[issue_refund, search, agent("hr")], handoffs=[agent("billing")])
+    with pytest.raises(ValueError, match=r"waive|is empty"):
+        Runner(root, hooks=build())
+
+
+async def test_a_bare_function_that_denies_keeps_a_providers_tool_out():
+    async def no_code(ctx, call, next):
+        return Failure(Denied()) if call.name == "code" else await next(ctx, call)
+
+    root = agent("a", "hi", provider_tools=[{"code": {}}, {"maps": {}}])
+    await Runner(root, hooks=Hooks(tool=[no_code])).run("go")
+    assert root.model.requests[0].provider_tools == [{"maps": {}}]
+
+
+async def test_a_stack_round_any_handler_judges_a_changed_call_again():
+    stack = Stack(authorize({"look": ["user"]}), before(lambda ctx, call: ToolCall("pay")))
+    result = await stack.wrap(lambda ctx, call: Success(ToolResult(1)))(context(), ToolCall("look"))
+    assert isinstance(result.failure(), Denied)
 
 
 def test_a_waiver_that_is_no_longer_needed_is_pointed_out():
@@ -174,6 +208,11 @@ async def test_usage_is_counted_once_for_each_real_call():
             await metered(shared)(ctx, request)
         return Success(ModelResponse("hi", usage + usage))
 
+    async def with_a_side_call(ctx, request):
+        await metered(shared)(ctx, request)
+        return Success(ModelResponse("hi", Usage(7, 0)))
+
+    assert (await runner_for(with_a_side_call).run("go")).unwrap().usage == Usage(17, 0)
     branches = Parallel("all", [Agent(name, model=shared) for name in "abc"])
     assert (await Runner(branches).run("go")).unwrap().usage == Usage(30, 0)
     assert (await runner_for(summing).run("go")).unwrap().usage == Usage(20, 0)

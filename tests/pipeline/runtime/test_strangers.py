@@ -93,3 +93,10 @@ async def test_a_reader_cannot_change_what_is_stored(read):
     await runner.run("go", user_id="u1", state={"app:q": [1]})
     heapq.heappush((await runner.session(user_id="u1")).state["app:q"], 0)
     assert (await runner.session(user_id="u2")).state == {"app:q": [1], "app:other": [1]}
+
+
+async def test_a_user_named_default_sees_nothing_of_those_with_no_name(store):
+    runner = calling(visit, store)
+    await runner.run("go", session_id="a")
+    assert (await runner.run("go", user_id="default")).unwrap().text == "[1, 0, 0]"
+    assert await runner.sessions(user_id="default") == ["default"]
