@@ -237,9 +237,18 @@ class History:
         self.instructions = "\n\n".join(it.text for it in self._systems)
         self.messages = list(answered(without_refusals(self._originals.messages, _forgettable)))
 
+    @property
+    def forgotten(self) -> list[Message]:
+        """The user's messages that were blocked before any tool ran."""
+        kept = set(map(id, self.messages))
+        return [
+            one for one in self._originals.messages if one.role == "user" and id(one) not in kept
+        ]
+
     def restored(self, instructions: str, messages: Sequence[Message]) -> dict[str, Any]:
         """The `system_message` and `messages` of the request that the layers have made."""
-        if instructions == self.instructions and list(messages) == self._originals.messages:
+        same = list(map(id, messages)) == list(map(id, self._originals.messages))
+        if same and instructions == self.instructions:
             return dict(self._given)
         first, *others = self._instructing(instructions) or [None]
         written = self._originals.written(messages, _write)

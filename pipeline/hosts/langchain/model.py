@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import Any
@@ -12,7 +12,8 @@ from attrs import evolve
 from langchain.agents import middleware as lc
 from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import RunnableBinding
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.runnables import RunnableBinding, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
@@ -23,6 +24,7 @@ from pipeline import (
     Blocked,
     Context,
     Crashed,
+    HookError,
     Message,
     ModelError,
     ModelRequest,
@@ -40,10 +42,12 @@ from pipeline.hosts.langchain.messages import (
     to_message,
     usage_of,
 )
-from pipeline.hosts.langchain.streams import Audience, Tap, Telling, telling, traced_as
+from pipeline.hosts.langchain.streams import Audience, Tap, Telling, model_run, traced_as
 from pipeline.hosts.langchain.tools import described
 from pipeline.hosts.langchain.turn import Turn
+from pipeline.hosts.langchain.views import is_hooked, unhooked_from
 from pipeline.hosts.translation import ModelInfo, latest_question, restored, spelled_out
+from pipeline.runtime import Problem, refuse
 from pipeline.values.ids import new_id
 
 Request = lc.ModelRequest[Any]
@@ -102,60 +106,112 @@ class Format:
 
 async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
     """What `wrap_model_call` returns. `handler` takes a context and a request."""
-    history, format = History(given.system_message, given.messages), Format(given.response_format)
-    request, config = _from_request(given, history, format), get_config()
+    config = get_config()
     audience = Audience(config)
+    if is_hooked(given.model):
+        given = given.override(model=unhooked_from(given.model, turn.host))
 
-    async def ask(ctx: Context, edited: ModelRequest) -> tuple[Outcome[ModelResponse], Response]:
-        check_edits(edited, request)
-        changed = _to_request(edited, request, given, history)
-        with tapped(ctx, told) as tap:
-            token = var_child_runnable_config.set(audience.unheard(*[tap] * streaming))
-            try:
-                native = await handler(ctx, changed)
-            finally:
-                var_child_runnable_config.reset(token)
-        return _from_response(native, format), native
+    async def ask(ctx: Context, request: Request, taps: list[Tap]) -> Any:
+        token = var_child_runnable_config.set(audience.unheard(*taps))
+        try:
+            return await handler(ctx, request)
+        finally:
+            var_child_runnable_config.reset(token)
 
     streaming = audience.streaming or getattr(given.model, "streaming", None) is True
     # A structured answer may come as a call, after text that is then no part of it.
     streaming &= isinstance(given.response_format, ProviderStrategy | None)
-    async with telling(audience, given.model, list(given.messages)) as told:
-        with turn.calling():
-            question = latest_question(request.messages)
-            within = turn.within(config, question, told.send if streaming else None)
-            outcome, native, untouched = await turn.calls.model(
-                request,
-                ask,
-                within,
-                about=about_model(given.model),
-                at=(new_id(),),
-                signals=(GraphBubbleUp,),
-            )
-        blocked = isinstance(outcome, Failure) and not untouched
-        if blocked:
-            response = Response([refusal(outcome.failure().message, turn.calls.forgettable)])
-        elif native and untouched:
-            response = native
-        else:
-            response = _to_response(outcome.unwrap(), native, format, told.id)
-        if said := _said(response):
-            await told.end(said, streamed=streaming and not blocked)
-    turn.write(config)
-    if blocked:  # Or the agent would ask again for a structured answer.
+    shown = [*filter(None, [given.system_message]), *given.messages]
+    async with model_run(audience, given.model, shown) as run:
+        told = Telling.of(run)
+        response, block = await respond(turn, config, given, ask, told, streaming)
+        said = _said(response)
+        if streaming and not block:
+            await told.finish(said)
+        if run:
+            await run.on_llm_end(LLMResult(generations=[[ChatGeneration(message=said)]]))
+    if block:  # Or the agent would ask again for a structured answer.
         return lc.ExtendedModelResponse(response, Command(update={"jump_to": "end"}))
     return response
 
 
-def check_edits(edited: ModelRequest, request: ModelRequest) -> None:
-    """Fail on an edit that would have no effect."""
-    for name in "model", "output_schema":
-        if getattr(edited, name) != getattr(request, name):
-            raise Crashed(f"LangChain cannot follow a layer's edit of `request.{name}`.")
+async def respond(
+    turn: Turn,
+    config: RunnableConfig,
+    given: Request,
+    ask: Callable[[Context, Request, list[Tap]], Awaitable[Response]],
+    told: Telling,
+    streaming: bool,
+    aside: bool = False,
+) -> tuple[Response, HookError | None]:
+    """The response that left the stack, and the block if it is a refusal."""
+    history, format = History(given.system_message, given.messages), Format(given.response_format)
+    request, answers = _from_request(given, history, format), []
+    if turn.host.hooks.tool:
+        refuse(_own_tools(given), turn.host.hooks.waive)
+
+    async def real(ctx: Context, edited: ModelRequest) -> tuple[Outcome[ModelResponse], Response]:
+        for name in "model", "output_schema":
+            if getattr(edited, name) != getattr(request, name):
+                raise Crashed(f"LangChain cannot follow a layer's edit of `request.{name}`.")
+        with _tapped(ctx, told) as tap:
+            native = await ask(ctx, _to_request(edited, request, given, history), [tap] * streaming)
+        answers.append(outcome := _from_response(native, format))
+        return outcome, native
+
+    with turn.calling():
+        question = latest_question(request.messages)
+        within = turn.within(config, question, told.send if streaming else None, aside)
+        outcome, native, untouched = await (turn.calls.ask if aside else turn.calls.model)(
+            request,
+            real,
+            within,
+            about=_about(given.model),
+            at=(new_id(),),
+            signals=(GraphBubbleUp,),
+        )
+    turn.write(config)
+    if isinstance(outcome, Failure):
+        if native and untouched:
+            return _without_unjudged(native) if turn.host.hooks.model else native, None
+        block = outcome.failure()
+        return lc.ModelResponse([refusal(block.message, turn.calls.forgettable)]), block
+    if native and untouched and _data_of(outcome) in map(_data_of, answers):
+        return native, None
+    return _to_response(outcome.unwrap(), native, format, told.id), None
+
+
+def _data_of(outcome: Outcome[ModelResponse]) -> Any:
+    """Two texts are equal whatever their provider's data, but dropping that is an edit."""
+    parts = outcome.unwrap().message.parts if isinstance(outcome, Success) else ()
+    return [getattr(part, "provider", None) for part in parts]
+
+
+def _without_unjudged(native: Response) -> Response:
+    """An answer that its provider cut off, without its text and calls: layers saw only a block."""
+    said = _said(native)
+    if not (said.content or said.tool_calls):
+        return native
+    blank: Any = to_message(evolve(from_message(said).with_text(""), parts=()))
+    blank.usage_metadata = said.usage_metadata
+    return lc.ModelResponse([blank])
+
+
+def _own_tools(given: Request) -> Iterator[Problem]:
+    model = given.model
+    options = [getattr(model, name, None) for name in ("model_kwargs", "extra_body", "kwargs")]
+    options += [given.model_settings, {"mcp_servers": getattr(model, "mcp_servers", None)}]
+    for name in "tools", "mcp_servers", "web_search_options":
+        if any(isinstance(one, dict) and one.get(name) not in (None, []) for one in options):
+            yield Problem(
+                f"model-{name}-skip-tool-layers",
+                f"The model has `{name}` in its own settings, where no `tool` layer can judge "
+                "them. Give the agent the provider's tools in `tools=[...]` instead.",
+            )
 
 
 @contextmanager
-def tapped(ctx: Context, told: Telling) -> Iterator[Tap]:
+def _tapped(ctx: Context, told: Telling) -> Iterator[Tap]:
     """A callback that sends the real model's text into the stack, from any thread."""
     loop, listening = asyncio.get_running_loop(), True
 
@@ -176,13 +232,13 @@ def tapped(ctx: Context, told: Telling) -> Iterator[Tap]:
         listening = False
 
 
-def name_of(model: Any) -> str:
+def _name_of(model: Any) -> str:
     """The model's name at its provider, or else that of its class."""
     names = (getattr(model, name, None) for name in ("model_name", "model", "model_id"))
     return next((name for name in names if name and isinstance(name, str)), type(model).__name__)
 
 
-def about_model(model: Any) -> ModelInfo:
+def _about(model: Any) -> ModelInfo:
     """Whose model it is, and the settings on it, which a request does not show."""
     bound = []
     while isinstance(model, RunnableBinding):
@@ -206,7 +262,7 @@ def _own_settings(model: Any) -> Any:
     return as_json({k: value for k, value in settings.items() if not _NO_SETTING.search(k)})
 
 
-def outcome_of(said: AIMessage, message: Message) -> Outcome[ModelResponse]:
+def _outcome_of(said: AIMessage, message: Message) -> Outcome[ModelResponse]:
     """What a model's answer would be on our runner."""
     metadata = said.response_metadata
     reasons = [metadata.get(name) for name in ("finish_reason", "stop_reason", "stopReason")]
@@ -214,13 +270,18 @@ def outcome_of(said: AIMessage, message: Message) -> Outcome[ModelResponse]:
     words = {str(reason).lower() for reason in reasons if reason}
     if filtered := words & _FILTERED or (said.additional_kwargs.get("refusal") and {"refusal"}):
         return Failure(Blocked(WITHHELD, reason=min(filtered), usage=usage_of(said)))
+    if not message.parts:
+        empty = "The model gave an empty answer."
+        return Failure(ModelError(empty, retryable=True, usage=usage_of(said)))
     finish = "length" if words & _CUT_OFF else "stop"
     model = str(metadata.get("model_name") or "")
     return Success(ModelResponse(message, usage_of(said), finish, model=model))
 
 
-def _said(response: Response) -> AIMessage | None:
-    return next((message for message in response.result if isinstance(message, AIMessage)), None)
+def _said(response: Response) -> AIMessage:
+    return next((one for one in response.result if isinstance(one, AIMessage)), None) or AIMessage(
+        ""
+    )
 
 
 def _settings(given: Request) -> dict[str, Any]:
@@ -235,7 +296,7 @@ def _from_request(given: Request, history: History, format: Format) -> ModelRequ
         history.instructions,
         filter(None, tools),
         format.schema,
-        name_of(given.model),
+        _name_of(given.model),
         as_json(_settings(given)),
         [as_json(it) for it, tool in zip(given.tools, tools, strict=True) if tool is None],
     )
@@ -258,11 +319,11 @@ def _to_request(
 
 
 def _from_response(native: Response, format: Format) -> Outcome[ModelResponse]:
-    said = _said(native) or AIMessage("")
+    said = _said(native)
     message = from_message(said)
     if native.structured_response is not None:
         message = format.spelled_out(message)
-    return outcome_of(said, message)
+    return _outcome_of(said, message)
 
 
 def _to_response(
@@ -280,6 +341,6 @@ def _to_response(
         names = "input_tokens", "output_tokens", "total_tokens"
         message.usage_metadata = {name: getattr(usage, name) for name in names}
     if not format.specs or answer.tool_calls or (native and native.structured_response is None):
-        return Response([message])
+        return lc.ModelResponse([message])
     called = {call["name"] for call in said.tool_calls} if said else set()
-    return Response([message], format.parsed(answer.text, called))
+    return lc.ModelResponse([message], format.parsed(answer.text, called))

@@ -1,66 +1,167 @@
-"""A paused tool call as one of LangGraph's interrupts, in the human-in-the-loop format.
+"""Paused tool calls as one of LangGraph's interrupts, in the human-in-the-loop format.
 
 An interrupted node leaves no writes, and runs again from its start. All that LangGraph keeps of it
-is the list of answers that its `interrupt` calls have had. So a record of the pause is put in that
-list, just before the question.
+is the list of answers that its `interrupt` calls have had. So a record of the node's calls is put
+in that list, just before the question.
 """
 
-import json
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from copy import deepcopy
 from functools import lru_cache
-from typing import Annotated, Any, Literal, NotRequired, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import interrupt
 from pydantic import BeforeValidator, ConfigDict, Discriminator, with_config
 from typing_extensions import TypedDict
 
-from pipeline import Approve, Edit, Paused, Reject, thaw
+from pipeline import Approve, Edit, Paused, Reject, ToolCall, thaw
 from pipeline.hosts.langchain.turn import Call, runtime_in
 from pipeline.hosts.storage import effects_in, packed
 from pipeline.hosts.translation import cannot_wait
+from pipeline.runtime.pauses import digest
+from pipeline.values.ids import new_id
 from pipeline.values.pauses import Decision, Path, Pending
 
-T = TypeVar("T")
-
 _SCRATCHPAD = "__pregel_scratchpad"
-_RECORD = b"hookstack:"  # Bytes, so that no client's JSON answer can pass for one.
+_RECORD = b"1"  # A record's version. It is bytes, so that no client's JSON can pass for a record.
+_inside: ContextVar["_Node | None"] = ContextVar("hookstack_langchain_node", default=None)
+
+
+class _Node:
+    """The tool calls of one run of a node. An agent's has one, and a `ToolNode` may have many.
+
+    Each of `calls` has its `effects`, and its `output` if it is done. If it has paused, it has the
+    saved `run`, and the `action` that a person is shown or the `answer` that they gave.
+    """
+
+    def __init__(self, answers: list[Any]) -> None:
+        self.calls: dict[str, dict[str, Any]] = {}
+        self.seen = Counter[str]()
+        self._answers, self._running = answers, 0
+        self._idle = asyncio.Event()
+        self.raised: Exception | None = None
+        records = [one for one in answers if type(one) is dict and one.get("hookstack") == _RECORD]
+        if records:
+            _read_up_to(records[-1])
+            self.calls = deepcopy(records[-1]["calls"])
+            with suppress(Exception):  # It is kept, for each call to raise.
+                self._ask()
+
+    @contextmanager
+    def running(self, count: int) -> Iterator[None]:
+        """Count a call in or, while it waits, out."""
+        self._count(count)
+        token = _inside.set(self)
+        try:
+            yield
+        finally:
+            _inside.reset(token)
+            self._count(-count)
+
+    def _count(self, change: int) -> None:
+        self._running += change
+        (self._idle.clear if self._running > 0 else self._idle.set)()
+
+    def record(self) -> None:
+        """Have LangGraph keep the calls as they are now."""
+        self._answers.append(record := {"hookstack": _RECORD, "calls": deepcopy(self.calls)})
+        _read_up_to(record)
+
+    def _ask(self) -> None:
+        """Get an answer for each call that waits, or interrupt the node."""
+        if self.raised:
+            raise self.raised
+        waiting = [call for call in self.calls.values() if "action" in call]
+        if not waiting:
+            return
+        actions = [call["action"] for call in waiting]
+        names, allowed = tuple(one["name"] for one in actions), ["approve", "edit", "reject"]
+        configs = [{"action_name": name, "allowed_decisions": allowed} for name in names]
+        request = {"action_requests": actions, "review_configs": configs}
+        try:
+            answers = interrupt(request, response_schema=_answer_schema(names))["decisions"]
+        except Exception as error:
+            self.raised = error
+            raise
+        for call, answer in zip(waiting, answers, strict=True):
+            call["answer"] = answer
+            del call["action"]
+
+    async def wait(self, key: str) -> None:
+        """Ask about a call once the others have ended or paused, so that none is run twice."""
+        with self.running(-1):
+            await asyncio.sleep(0)
+            await self._idle.wait()
+        if "action" in self.calls[key] and not self.raised:
+            self.record()
+        self._ask()
+
+
+def _read_up_to(record: object) -> None:
+    """LangGraph gives answers in order, and saves those that have been read."""
+    while interrupt(None) is not record:
+        pass
 
 
 async def resumable(
-    call: Call, at: Path, config: RunnableConfig, attempt: Callable[[], Awaitable[T]]
-) -> T:
-    """What `attempt` gives, once every pause on its way has been decided."""
-    run, scratchpad = call.turn.run, config.get("configurable", {}).get(_SCRATCHPAD)
-    answers = scratchpad.resume if scratchpad else []
-    records = [answer for answer in answers if _is_record(answer)]
-    if records:
-        while interrupt(None) is not records[-1]:  # The last one holds all that came before.
-            pass
-        record = json.loads(records[-1].removeprefix(_RECORD))
-        await run.apply(*effects_in(record["effects"]))
-        run.resume({}, saved=record["run"])
-    while True:
-        if pending := run.waiting.get(at):
-            run.resume({pending.id: _decision(pending)})
-        try:
-            return await attempt()
-        except GraphInterrupt:
-            if call.has_agent:  # Its agent will go on from a checkpoint, and not write these again.
-                _keep(call, at, answers)
-            raise
-        except Paused as pause:
-            if at not in run.waiting:
+    call: Call, asked: ToolCall, config: RunnableConfig, attempt: Callable[[Path], Awaitable[Any]]
+) -> Any:
+    """What `attempt` gives for the call's place, once every pause on its way has been decided."""
+    node, info, run = _node_of(config), runtime_in(config).execution_info, call.turn.run
+    if node.raised:  # This call has started too late to be asked about.
+        raise node.raised
+    name = f"{asked.id}.{digest(asked)[:16]}"
+    node.seen[name] += 1
+    at = (info.task_id if info else new_id(), key := f"{name}.{node.seen[name]}")
+    if kept := node.calls.get(key):
+        await run.apply(*effects_in(kept["effects"]))
+        if "output" in kept:
+            return kept["output"]
+        run.resume({}, saved=kept["run"])
+
+    def keep(**fields: Any) -> None:
+        saved = run.saved()
+        saved["calls"] = [entry for entry in saved["calls"] if tuple(entry[0]) == at]
+        node.calls[key] = {"effects": packed(call.effects), "run": saved, **fields}
+
+    with node.running(_inside.get() is not node):
+        while True:
+            if pending := run.waiting.get(at):
+                run.resume({pending.id: _decision(node.calls[key]["answer"])})
+            try:
+                output = await attempt(at)
+            except GraphBubbleUp as signal:
+                if call.has_agent and isinstance(signal, GraphInterrupt):
+                    keep()  # Its agent will go on from a checkpoint, and not write these again.
+                    node.record()
                 raise
-            if why := _why_not(run.waiting[at], config):
-                run.withdraw(at)
-                raise cannot_wait(pause, why) from None
-            _keep(call, at, answers)
+            except Paused as pause:
+                if at not in run.waiting:
+                    raise
+                if why := _why_not(run.waiting[at], config):
+                    run.withdraw(at)
+                    raise cannot_wait(pause, why) from None
+                keep(action=_action(run.waiting[at]))
+                await node.wait(key)
+            else:
+                node.calls[key] = {"effects": packed(call.effects), "output": output}
+                return output
 
 
-def _is_record(answer: object) -> bool:
-    return isinstance(answer, bytes) and answer.startswith(_RECORD)
+def _node_of(config: RunnableConfig) -> _Node:
+    scratchpad = config.get("configurable", {}).get(_SCRATCHPAD)
+    if scratchpad is None:
+        return _Node([])
+    own = vars(scratchpad.get_null_resume)  # It is made anew for each run of a node.
+    if "hookstack_node" not in own:
+        own["hookstack_node"] = _Node(scratchpad.resume)
+    return own["hookstack_node"]  # type: ignore[no-any-return]
 
 
 def _why_not(pending: Pending, config: RunnableConfig) -> str:
@@ -72,58 +173,41 @@ def _why_not(pending: Pending, config: RunnableConfig) -> str:
     return ""
 
 
-def _keep(call: Call, at: Path, answers: list[Any]) -> None:
-    saved = call.turn.run.saved()
-    saved["calls"] = [entry for entry in saved["calls"] if tuple(entry[0]) == at]
-    record = _RECORD + json.dumps({"run": saved, "effects": packed(call.effects)}).encode()
-    answers.append(record)
-    while interrupt(None) is not record:  # LangGraph saves the answers that have been read.
-        pass
-
-
-def _decision(pending: Pending) -> Decision:
+def _action(pending: Pending) -> dict[str, Any]:
     assert pending.call is not None
-    name, args = pending.call.name, thaw(pending.call.args)
-    allowed = ["approve", "edit", "reject"]
-    request = {
-        "action_requests": [{"name": name, "args": args, "description": pending.reason}],
-        "review_configs": [{"action_name": name, "allowed_decisions": allowed}],
-    }
-    answer = interrupt(request, response_schema=_answer_schema(name))
+    call = pending.call
+    return {"name": call.name, "args": thaw(call.args), "description": pending.reason}
+
+
+def _decision(answer: Any) -> Decision:
     by = answer.get("by", "")
     if answer["type"] == "edit":
         return Edit(answer["edited_action"]["args"], by=by)
-    return (
-        Approve(by=by)
-        if answer["type"] == "approve"
-        else Reject(answer.get("message") or "", by=by)
-    )
+    if answer["type"] == "approve":
+        return Approve(by=by)
+    return Reject(answer.get("message") or "", by=by)
 
 
 @lru_cache(256)
-def _answer_schema(name: str) -> Any:
+def _answer_schema(names: tuple[str, ...]) -> Any:
     """LangGraph checks an answer by this before it saves it, so a bad one can be given again."""
-    typed: Any = TypedDict
-    literal: Any = Literal
+    typed, literal, row = cast("Any", (TypedDict, Literal, tuple))
 
-    def decision(kind: str, **fields: Any) -> Any:
-        made = typed(kind.title(), {"type": literal[kind], "by": NotRequired[str], **fields})
+    def kind(word: str, **fields: Any) -> Any:
+        fields |= {"by": NotRequired[str], "message": NotRequired[str | None]}
         # Arguments beside an approval are an edit that would be lost.
-        return with_config(ConfigDict(extra="forbid" if kind == "approve" else "ignore"))(made)
+        strict = with_config(ConfigDict(extra="forbid" if word == "approve" else "ignore"))
+        return strict(typed(word.title(), {"type": literal[word], **fields}))
 
-    action = typed("Action", {"name": literal[name], "args": dict[str, Any]})
-    kinds = (
-        decision("approve", message=NotRequired[str | None])
-        | decision("edit", edited_action=action)
-        | decision("reject", message=NotRequired[str | None])
-    )
-    return Annotated[kinds, Discriminator("type"), BeforeValidator(_only_decision)]
+    def decision(name: str) -> Any:
+        action = typed("Action", {"name": literal[name], "args": dict[str, Any]})
+        kinds = kind("approve") | kind("edit", edited_action=action) | kind("reject")
+        return Annotated[kinds, Discriminator("type")]
+
+    answer = typed("Decisions", {"decisions": row[tuple(map(decision, names))]})
+    return Annotated[answer, BeforeValidator(_in_a_list)]
 
 
-def _only_decision(answer: Any) -> Any:
-    match answer:
-        case {"decisions": [decision]}:
-            return decision
-        case {"decisions": _}:
-            raise ValueError("Each call has an interrupt of its own, which takes one decision.")
-    return answer
+def _in_a_list(answer: Any) -> Any:
+    """A lone decision is the form of the middleware's `per_call` mode."""
+    return {"decisions": [answer]} if isinstance(answer, dict) and "type" in answer else answer

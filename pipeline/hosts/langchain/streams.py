@@ -13,8 +13,8 @@ from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackHandler, AsyncCallbackManager, BaseCallbackHandler
 from langchain_core.callbacks.manager import ahandle_event
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
@@ -144,10 +144,13 @@ class ToolAudience:
             setattr(delayed, event, partial(hold, event))
         return delayed
 
-    async def end(self, output: Any, untouched: bool) -> None:
-        """Tell of what left the stack."""
-        for send in self._held if untouched else ():
+    async def release(self) -> None:
+        """Send what was held back in the last attempt."""
+        for send in self._held:
             await resolved(send())
+
+    async def end(self, output: Any) -> None:
+        """Tell of what left the stack."""
         if self._run:
             await self._run.on_tool_end(output)
 
@@ -195,40 +198,45 @@ class Tap(AsyncCallbackHandler):
 
 
 class Telling:
-    """One model call, as the audience hears it. `id` is the message's, once a chunk has gone."""
+    """One model call's chunks, for whoever will `take` them. `id` is the message's, once one went."""
 
-    def __init__(self, run: Any) -> None:
-        self._run = run
+    def __init__(self, take: Callable[[ChatGenerationChunk], Any] | None) -> None:
+        self._take, self.is_heard = take, take is not None
         self.id: str | None = None
         self.offered: str | None = None  # The real model's id, if it has begun to answer.
+        self._text = ""
+
+    @classmethod
+    def of(cls, run: Any) -> "Telling":
+        """For the callbacks of a model's run."""
+        return cls(run and (lambda chunk: run.on_llm_new_token(chunk.text, chunk=chunk)))
 
     async def send(self, chunk: TextChunk) -> None:
         """Pass on text that has left the stack."""
         self.id = self.id or self.offered or f"lc_run--{new_id()}"
+        self._text += chunk.text
         await self._token(AIMessageChunk(content=chunk.text, id=self.id))
 
-    async def end(self, message: AIMessage, *, streamed: bool) -> None:
-        """Send all of the message that has not gone as text."""
-        if self._run is None:
+    async def finish(self, message: AIMessage) -> None:
+        """Send all of the message that has not gone yet."""
+        if not self.is_heard:
             return
-        if streamed:
-            blocks = [] if isinstance(message.content, str) else message.content
-            rest = [it for it in blocks if isinstance(it, dict) and it.get("type") != "text"]
-            calls = [
-                {"name": it["name"], "args": json.dumps(it["args"]), "id": it["id"], "index": index}
-                for index, it in enumerate(message.tool_calls)
-            ]
-            names = {"id", "name", "additional_kwargs", "response_metadata", "usage_metadata"}
-            fields = {name: getattr(message, name) for name in names}
-            fields |= {"content": rest or "", "tool_call_chunks": calls}
-            await self._token(AIMessageChunk(chunk_position="last", **fields))
-        await self._run.on_llm_end(LLMResult(generations=[[ChatGeneration(message=message)]]))
+        if message.text and not self._text.endswith(message.text):  # It is a refusal.
+            await self._token(AIMessageChunk(content=str(message.text), id=message.id))
+        blocks = [] if isinstance(message.content, str) else message.content
+        rest = [one for one in blocks if isinstance(one, dict) and one.get("type") != "text"]
+        calls = [
+            {"name": call["name"], "args": json.dumps(call["args"]), "id": call["id"], "index": at}
+            for at, call in enumerate(message.tool_calls)
+        ]
+        names = {"id", "name", "additional_kwargs", "response_metadata", "usage_metadata"}
+        fields = {name: getattr(message, name) for name in names}
+        fields |= {"content": rest or "", "tool_call_chunks": calls}
+        await self._token(AIMessageChunk(chunk_position="last", **fields))
 
     async def _token(self, chunk: AIMessageChunk) -> None:
-        if self._run is not None:
-            await self._run.on_llm_new_token(
-                str(chunk.text), chunk=ChatGenerationChunk(message=chunk)
-            )
+        if self._take:
+            await resolved(self._take(ChatGenerationChunk(message=chunk)))
 
 
 def traced_as(model: Any) -> dict[str, Any]:
@@ -237,12 +245,10 @@ def traced_as(model: Any) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def telling(
-    audience: Audience, model: Any, messages: list[BaseMessage]
-) -> AsyncIterator[Telling]:
-    """Tell the audience of a model call's start, and of its failure if it fails."""
+async def model_run(audience: Audience, model: Any, messages: list[Any]) -> AsyncIterator[Any]:
+    """Tell the audience, if there is one, of a model call's start, and of its failure."""
     if not audience.manager.handlers:
-        yield Telling(None)
+        yield None
         return
     # Readers pick out a model's chunks by its tags, and price them by its name.
     audience.manager.add_tags(getattr(model, "tags", None) or [], inherit=False)
@@ -251,7 +257,7 @@ async def telling(
     kind = type(model).__name__
     (run,) = await audience.manager.on_chat_model_start({"name": kind}, [messages], name=kind)
     try:
-        yield Telling(run)
+        yield run
     except BaseException as error:
         await run.on_llm_error(error)
         raise

@@ -7,12 +7,11 @@ from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial, wraps
-from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from typing import Any, TypeAlias, cast
 
 from attrs import Factory, define, evolve, frozen
 from langchain_core import tools as lc
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import get_all_basemodel_annotations
@@ -38,15 +37,24 @@ from pipeline.hosts.langchain.messages import History, as_json, from_result, to_
 from pipeline.hosts.langchain.pauses import resumable
 from pipeline.hosts.langchain.streams import ToolAudience
 from pipeline.hosts.langchain.turn import Host, Turn, messages_in, runtime_in, turn_for
-from pipeline.hosts.langchain.views import subclass, view
+from pipeline.hosts.langchain.views import (
+    hooked,
+    host_of,
+    is_hooked,
+    subclass,
+    unhooked,
+    unhooked_from,
+    view,
+)
 from pipeline.hosts.translation import ByIdentity, Declared, arguments, latest_question, restored
 from pipeline.runtime import on_thread, run_blocking
 from pipeline.runtime.tools import as_result
-from pipeline.values.ids import new_id
 from pipeline.values.pauses import Path
 
 # Makes the real call, given its tool and LangChain's form of it.
 Execute: TypeAlias = Callable[[Context, Any, Any], Awaitable[Any]]
+
+_NO_ID = "call"  # For a call that has none, as LangChain then makes no message of its result.
 
 # Tools as layers see them
 
@@ -55,14 +63,17 @@ _described = ByIdentity[Tool]()
 
 def described(tool: BaseTool | dict[str, Any]) -> Tool | None:
     """Our form of a tool, unless it is one of the provider's own."""
-    if isinstance(tool, BaseTool):
+    if not isinstance(tool, dict):
         return _described.keep(tool, lambda: _describe(tool))
-    is_function = tool.keys() & {"function", "parameters", "input_schema"}
+    is_function = tool.keys() & {"function", "parameters", "input_schema", "properties"} or (
+        "name" in tool and "type" not in tool
+    )
     return _describe(tool) if is_function else None
 
 
 def _describe(tool: Any) -> Tool:
-    declared = convert_to_openai_tool(tool)["function"]
+    converted = convert_to_openai_tool(tool)
+    declared = converted.get("function", converted)
     name, schema = declared["name"], as_json(declared.get("parameters", {}))
     metadata = as_json(getattr(tool, "metadata", None) or {})
     handler, model = Declared(), getattr(tool, "args_schema", None)
@@ -124,8 +135,6 @@ class _Attempt:
     """The call that the stack has let through, and what its tool `returned`."""
 
     turn: Turn
-    at: Path
-    tools: Sequence[BaseTool]
     call: dict[str, Any]
     returned: list[Any] = Factory(list)
 
@@ -140,7 +149,7 @@ async def call_tool(turn: Turn, given: ToolCallRequest, handler: Any) -> Any:
 
     def execute(ctx: Context, tool: Any, call: Any) -> Any:
         if not turn.host.hooks.tool:
-            return handler(ctx, given)
+            return handler(ctx, replace(given, tool=tool and unhooked_from(tool, turn.host)))
         runtime = replace(
             given.runtime,
             config=config.copy(),
@@ -154,65 +163,65 @@ async def call_tool(turn: Turn, given: ToolCallRequest, handler: Any) -> Any:
 
 
 async def _through(
-    turn: Turn,
-    config: RunnableConfig,
-    tools: Sequence[BaseTool],
-    given: Any,
-    execute: Execute,
-    inside: Path = (),
+    turn: Turn, config: RunnableConfig, tools: Sequence[BaseTool], given: Any, execute: Execute
 ) -> Any:
     """Run LangChain's form of a call, and give its form of what left the stack."""
     asked = ToolCall(given["name"], as_json(given["args"]), given["id"] or "")
-    by_name = {tool.name: tool for tool in tools}
-    info, has_layers = runtime_in(config).execution_info, bool(turn.host.hooks.tool)
-    at = (*(inside or [info.task_id if info else new_id()]), asked.id or new_id())
-    messages = [one for one in messages_in(config) if isinstance(one, BaseMessage)]
-    history = tuple(History(None, messages).messages) if has_layers else ()
-    audience, hidden = ToolAudience(config, by_name.get(asked.name), asked), dict[Exception, str]()
+    by_name, has_layers = {tool.name: tool for tool in tools}, bool(turn.host.hooks.tool)
+    history = tuple(History(None, messages_in(config)).messages) if has_layers else ()
+    audience = ToolAudience(config, by_name.get(asked.name), asked)
+    redacted: dict[int, str] = {}  # What each exception would say, had it been a result.
 
     async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
         args = restored(_arguments(ctx, call, asked), asked.args, given["args"])
-        attempt = _Attempt(turn, at, tools, {**given, "name": call.name, "args": args})
+        attempt = _Attempt(turn, {**given, "name": call.name, "args": args})
         token = _attempt.set(attempt)
         try:
             with audience.held() if has_layers else nullcontext():
                 native = await execute(ctx, by_name.get(call.name), attempt.call)
         except Exception as error:
-            hidden[error] = ctx.redacted(ToolResult(str(error))).text
+            redacted[id(error)] = ctx.redacted(ToolResult(str(error))).text
             raise
         finally:
             _attempt.reset(token)
         return _read(native, asked.id, attempt.returned)
 
-    def attempt() -> Awaitable[Any]:
-        within = turn.within(config, latest_question(history))
-        offered = filter(None, map(described, by_name.values()))
-        return turn.calls.tool(
-            asked, real, within, tools=offered, history=history, at=at, signals=(GraphBubbleUp,)
+    async def answer(at: Path) -> Any:
+        result, output, untouched = await turn.calls.tool(
+            asked,
+            real,
+            turn.within(config, latest_question(history)),
+            tools=filter(None, map(described, by_name.values())) if has_layers else (),
+            history=history,
+            at=at,
+            signals=(GraphBubbleUp,),
         )
+        if untouched:
+            await audience.release()
+            return output
+        new = to_result(evolve(result, name=asked.name, call_id=asked.id))
+        old = _answer_in(output, asked.id)
+        return _replaced(output, old, _edited(old, new)) if old else new
 
     if has_layers:
         await audience.start()
     try:
         with turn.calling(is_tool=True) as call:
             try:
-                result, output, untouched = await resumable(call, at, config, attempt)
+                output = await resumable(call, asked, config, answer)
             except GraphBubbleUp:
                 call.effects.clear()  # They are in the pause's record, or will be made again.
                 raise
     except BaseException as error:
-        shown = _reworded(error, hidden.get(error))  # type: ignore[call-overload]
+        shown = _reworded(error, redacted.get(id(error)))
         await audience.fail(shown)
         if shown is error:
             raise
         raise shown from None
-    if not untouched:
-        new = to_result(evolve(result, name=asked.name, call_id=asked.id))
-        old = _answer_in(output, asked.id)
-        output = _replaced(output, old, _edited(old, new)) if old else new
-    await audience.end(output, untouched)
+    await audience.end(output)
     # A result that is no error shows by itself that its tool ran.
-    turn.write(config, unless_only="" if result.is_error else "tool_ran")
+    succeeded = isinstance(output, ToolMessage) and output.status == "success"
+    turn.write(config, unless_only="tool_ran" if succeeded else "")
     return output
 
 
@@ -285,26 +294,12 @@ def _replaced(output: Any, old: ToolMessage, new: ToolMessage) -> Any:
 
 def hooked_tool(tool: BaseTool, host: Host) -> BaseTool:
     """The tool with `host`'s stack round each of its calls."""
-    made = subclass(type(tool), _Hooked)
-    _kinds[made] = type(tool), host
-    return view(tool, made)
+    return hooked(tool, _Hooked, host)
 
 
 def _checked(tool: BaseTool, host: Host) -> BaseTool:
     """The tool for the middlewares inside ours. If one changes the call, it is judged again."""
-    kind, own = _kinds.get(type(tool), (None, None))
-    return view(tool, _checking(kind if kind and own and own.hooks is host.hooks else type(tool)))
-
-
-# Each hooked class's real one, and its host if it has one of its own.
-_kinds = WeakKeyDictionary[type, tuple[type[BaseTool], Host | None]]()
-
-
-@cache
-def _checking(kind: type[BaseTool]) -> type[BaseTool]:
-    made = subclass(kind, _Hooked)
-    _kinds[made] = kind, None
-    return made
+    return hooked(unhooked_from(tool, host), _Hooked, None)
 
 
 @cache
@@ -361,7 +356,8 @@ def _as_invocation(tool: Any, args: Any, options: dict[str, Any]) -> tuple[Any, 
 
 
 def _real(tool: BaseTool) -> BaseTool:
-    return view(tool, _noting(_kinds[type(tool)][0]))
+    real: BaseTool = unhooked(tool)
+    return real if is_hooked(real) else view(real, _noting(type(real)))
 
 
 def _split(tool: BaseTool, args: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -380,8 +376,8 @@ def _is_call(input: Any) -> bool:
 
 def _is_judged(tool: BaseTool, input: Any) -> bool:
     attempt = _attempt.get()
-    if _kinds[type(tool)][1] or attempt is None:
-        return not _kinds[type(tool)][1]
+    if host_of(tool) or attempt is None:
+        return host_of(tool) is None
     if not _is_call(input) or tool.name != attempt.call["name"]:
         return False
     given, judged = input["args"], attempt.call["args"]
@@ -389,15 +385,11 @@ def _is_judged(tool: BaseTool, input: Any) -> bool:
 
 
 async def _invoked(tool: BaseTool, input: Any, config: Any, invoke: Any) -> Any:
-    config, host, outer = ensure_config(config), _kinds[type(tool)][1], _attempt.get()
-    if host:
-        turn, inside = await turn_for(host, config), ()
-    else:
-        assert outer is not None
-        turn, inside = outer.turn, (*outer.at, "changed")
+    config, host, outer = ensure_config(config), host_of(tool), _attempt.get()
+    turn = await turn_for(host, config) if host else cast("_Attempt", outer).turn
     args, injected = _split(tool, input["args"] if _is_call(input) else input)
     id = input["id"] if _is_call(input) else None
-    given = {"type": "tool_call", "name": tool.name, "args": args, "id": id or new_id()}
+    given = {"type": "tool_call", "name": tool.name, "args": args, "id": id or _NO_ID}
     returned: list[Any] = []
 
     async def execute(ctx: Context, found: Any, call: Any) -> Any:
@@ -408,7 +400,7 @@ async def _invoked(tool: BaseTool, input: Any, config: Any, invoke: Any) -> Any:
         returned[:] = [output, *(attempt.returned if attempt else ())]
         return output
 
-    output = await _through(turn, config, [tool], given, execute, inside)
+    output = await _through(turn, config, [tool], given, execute)
     if id or not isinstance(output, ToolMessage):
         return output
     # With no call's id, LangChain gives the bare value.

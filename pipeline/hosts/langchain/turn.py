@@ -9,6 +9,7 @@ from typing import Annotated, Any, NotRequired, Self
 
 from attrs import Factory, define, fields_dict, frozen
 from langchain.agents.middleware.types import AgentState, PrivateStateAttr
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import LastValue
 from langgraph.runtime import Runtime as GraphRuntime
@@ -231,7 +232,8 @@ def in_graph(config: RunnableConfig) -> bool:
 def messages_in(config: RunnableConfig) -> Sequence[Any]:
     """The conversation in the state of the graph that is running."""
     try:
-        return list(config["configurable"][_READ]("messages") or ())
+        messages = config["configurable"][_READ]("messages")
+        return [message for message in messages if isinstance(message, BaseMessage)]
     except (KeyError, TypeError):
         return ()
 

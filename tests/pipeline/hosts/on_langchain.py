@@ -23,7 +23,10 @@ class ScriptedChat(BaseChatModel):
     """An answer may also be a whole `AIMessage`."""
 
     script: Any
-    _llm_type = "scripted"
+
+    @property
+    def _llm_type(self):
+        return "scripted"
 
     def bind_tools(self, tools, **options):
         return self.bind(tools=tools, **options)
