@@ -12,6 +12,7 @@ import json
 import logging
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from time import process_time
@@ -76,6 +77,55 @@ def adk():
     agent = LlmAgent(name="a", model=Model(model="m"), tools=[add])
     own = [Nothing(f"p{number}") for number in range(LAYERS)]
     return side(wrap(agent, passing_hooks()), []), side(agent, own)
+
+
+def langchain(blocking=False):
+    """Its own hooks are middlewares, which wrap each model and tool call."""
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import AgentMiddleware
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.messages import AIMessage
+    from langchain_core.outputs import ChatGeneration, ChatResult
+
+    from pipeline.hosts.langchain import middleware
+
+    class Model(BaseChatModel):
+        @property
+        def _llm_type(self):
+            return "instant"
+
+        def bind_tools(self, tools, **options):
+            return self.bind(tools=tools, **options)
+
+        def _generate(self, messages, **_):
+            call = {"name": "add", "args": {"a": 1, "b": 2}, "id": "c1"}
+            is_done = messages[-1].type == "tool"
+            said = AIMessage(messages[-1].text) if is_done else AIMessage("", tool_calls=[call])
+            return ChatResult(generations=[ChatGeneration(message=said)])
+
+        async def _agenerate(self, messages, **_):
+            return self._generate(messages)
+
+    class Nothing(AgentMiddleware):
+        def wrap_model_call(self, request, handler):
+            return handler(request)
+
+        async def awrap_model_call(self, request, handler):
+            return await handler(request)
+
+        wrap_tool_call, awrap_tool_call = wrap_model_call, awrap_model_call
+
+    def side(layers):
+        agent, asking = create_agent(Model(), [add], middleware=layers), {"messages": ["Add."]}
+
+        async def turn():
+            state = agent.invoke(asking) if blocking else await agent.ainvoke(asking)
+            return state["messages"][-1].text
+
+        return turn
+
+    own = [type(f"Nothing{number}", (Nothing,), {})() for number in range(LAYERS)]
+    return side([middleware(passing_hooks())]), side(own)
 
 
 def genai():
@@ -184,7 +234,14 @@ def openai_agents():
 
 
 # Each gives two async functions that run a turn and give its reply: ours, then the host's own.
-HOSTS = {"adk": adk, "genai": genai, "pydantic_ai": pydantic_ai, "openai_agents": openai_agents}
+HOSTS = {
+    "adk": adk,
+    "genai": genai,
+    "langchain": langchain,
+    "langchain_sync": partial(langchain, True),
+    "pydantic_ai": pydantic_ai,
+    "openai_agents": openai_agents,
+}
 
 
 async def seconds(turn):

@@ -33,7 +33,7 @@ _STRUCTURED = "hookstack_structured"  # A bound option: the one tool is the form
 
 
 class SideCallBlocked(exceptions.ModelError):
-    """A layer blocked a call, such as for a summary, in which a refusal would pass for the answer."""
+    """A layer blocked a call, such as for a summary, whose answer a refusal would pass for."""
 
     is_retryable = False
 

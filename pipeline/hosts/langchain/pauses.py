@@ -120,7 +120,9 @@ async def resumable(
     node.seen[name] += 1
     at = (info.task_id if info else new_id(), key := f"{name}.{node.seen[name]}")
     if kept := node.calls.get(key):
-        await run.apply(*effects_in(kept["effects"]))
+        with node.running(1):
+            await call.turn.catch_up(config)
+            await run.apply(*effects_in(kept["effects"]))
         if "output" in kept:
             return kept["output"]
         run.resume({}, saved=kept["run"])

@@ -80,7 +80,7 @@ def _hook_models(middleware: Any, host: Host) -> bool:
 
 
 def _with_hooks(value: Any, host: Host) -> Any:
-    """A copy of a model, or of a chain round one, that asks the stack. `None` if it has no model."""
+    """A copy of a model, or of a chain round one, that asks the stack. `None` if it has none."""
     if isinstance(value, BaseChatModel):
         return hooked_model(unhooked_from(value, host), None)
     if isinstance(value, list):
@@ -94,7 +94,7 @@ def _with_hooks(value: Any, host: Host) -> Any:
 
 
 def _skip_when_blocked(middleware: Any) -> None:
-    """If its own call is blocked, the agent goes on without it, and the stack judges the agent's."""
+    """If its own call is blocked, the agent goes on without it, to be judged by itself."""
     for name in _overrides(middleware, "before_model", "wrap_model_call"):
         if name not in vars(middleware):
             setattr(middleware, name, _skipping(getattr(middleware, name), "wrap" in name))

@@ -198,7 +198,7 @@ class Tap(AsyncCallbackHandler):
 
 
 class Telling:
-    """One model call's chunks, for whoever will `take` them. `id` is the message's, once one went."""
+    """One model call's chunks, for whoever will `take` them. `id` is set once one has gone."""
 
     def __init__(self, take: Callable[[ChatGenerationChunk], Any] | None) -> None:
         self._take, self.is_heard = take, take is not None

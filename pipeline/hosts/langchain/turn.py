@@ -1,5 +1,6 @@
 """One invocation of a graph as one run of ours, and the channel that checkpoints its state."""
 
+import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from pydantic import SecretStr
 from typing_extensions import TypedDict
 
 from pipeline import Context, Delete, Hooks, Message, Set, Usage
-from pipeline.hosts.storage import Documents, packed, unpacked
+from pipeline.hosts.storage import Documents, effects_in, packed, unpacked
 from pipeline.hosts.translation import HostTurn
 from pipeline.runtime import Run, Runtime, Send
 from pipeline.stores import Store
@@ -32,6 +33,7 @@ POINTS: Any = ("model", "tool")
 # What LangGraph puts in a node's `configurable`. A middleware's hooks are given no other way to
 # write state without changing what they return, which the middlewares round them would notice.
 _READ, _WRITE, _RUNTIME = "__pregel_read", "__pregel_send", "__pregel_runtime"
+_CHECKPOINTER = "__pregel_checkpointer"
 
 
 @frozen(eq=False, slots=False)
@@ -91,6 +93,7 @@ class Turn:
         self._noted = {k.removeprefix(NOTE): v for k, v in kept.items() if k.startswith(NOTE)}
         self._unsent: list[Effect] = []
         self._stored: Sequence[Scope] = ()
+        self._caught_up: asyncio.Future[None] | None = None
         notes = thaw(self._noted)
         if self.caller:
             self.caller.has_agent = True
@@ -137,6 +140,31 @@ class Turn:
         """Set what the caller gave as `hook_state`."""
         if not self.caller and (state := _given(config, "hook_state")):
             await self.run.apply(*[Set(key, value) for key, value in state.items()])
+
+    async def catch_up(self, config: RunnableConfig) -> None:
+        """Read the writes of the calls that ended before a pause. LangGraph applies them only once
+        their whole step is done, but a quota must count them now."""
+        if self._has_channel and not self.caller:
+            self._caught_up = self._caught_up or asyncio.ensure_future(self._read_writes(config))
+            await asyncio.shield(self._caught_up)
+
+    async def _read_writes(self, config: RunnableConfig) -> None:
+        info = runtime_in(config).execution_info
+        assert info is not None
+        step = {
+            "thread_id": config["configurable"]["thread_id"],
+            "checkpoint_ns": info.checkpoint_ns.rpartition("|")[0],
+            "checkpoint_id": info.checkpoint_id,
+        }
+        read = config["configurable"][_CHECKPOINTER].get_tuple
+        saved = await asyncio.to_thread(read, {"configurable": step})
+        writes = (
+            [value for _, name, value in saved.pending_writes if name == CHANNEL] if saved else []
+        )
+        effects = [effect for write in writes for effect in effects_in(_text(write))]
+        with self.calling() as call:
+            await self.run.apply(*[one for one in effects if not one.key.startswith(NOTE)])
+            call.effects.clear()
 
     def within(
         self,
@@ -287,8 +315,12 @@ def _live(value: object) -> _Live:
     return getattr(value, "live", None) or _Live()
 
 
+def _text(update: SecretStr | str) -> str:
+    return update if isinstance(update, str) else update.get_secret_value()
+
+
 def _state(*updates: SecretStr | str) -> Mapping[str, Any]:
-    return unpacked(*[one if isinstance(one, str) else one.get_secret_value() for one in updates])
+    return unpacked(*map(_text, updates))
 
 
 class _Channel(LastValue[Any]):

@@ -1,6 +1,10 @@
 """What is particular to LangChain: its streams, interrupts, messages and structured output."""
 
 import asyncio
+import gc
+import weakref
+from datetime import date
+from typing import Annotated
 
 import pytest
 
@@ -14,10 +18,11 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_stream_writer
 from langgraph.types import Command, interrupt
+from pydantic import AfterValidator, BaseModel
 from returns.result import Success
 
 from middlewares import cache, instruct, mask, redact, retry
-from pipeline import Add, Crashed, Hooks, ToolCall, ToolResult, before, guard, observe
+from pipeline import Add, Crashed, Hooks, ToolCall, ToolResult, after, before, guard, observe
 from tests.helpers import ADDRESS, passing
 from tests.pipeline.hosts.on_langchain import MODES, ScriptedChat, agent_for, saying
 from tests.pipeline.hosts.script import Script
@@ -269,3 +274,67 @@ def test_an_edit_that_langchain_cannot_follow_fails():
     hooks = Hooks(model=[before(lambda ctx, request: evolve(request, model="other"))])
     with pytest.raises(Crashed, match=r"request\.model"):
         agent_for(Script("ok"), hooks).invoke(saying("hi"))
+
+
+class Booking(BaseModel):
+    day: date
+
+
+@pytest.mark.parametrize(
+    "value", [Booking(day=date(2030, 1, 2)), {"day": date(2030, 1, 2)}], ids=str
+)
+def test_layers_get_data_where_langchain_makes_a_string(value):
+    def book() -> object:
+        """Book."""
+        return value
+
+    seen = []
+    hooks = Hooks(tool=[after(lambda ctx, result: seen.append(result.value) or result)])
+    state = agent_for(Script(ToolCall("book"), "ok"), hooks, [book]).invoke(saying("hi"))
+    assert seen == [{"day": "2030-01-02"}] and state["messages"][2].content == str(value)
+
+
+def test_dropping_a_texts_provider_data_is_an_edit(seen):
+    def plain(message):
+        return evolve(message, parts=map(str, message.parts))
+
+    hooks = Hooks(
+        model=[
+            before(lambda ctx, request: evolve(request, messages=map(plain, request.messages))),
+            after(lambda ctx, response: evolve(response, message=plain(response.message))),
+        ]
+    )
+    block = {"type": "text", "text": "hi", **CACHED}
+    state = agent_for(Script(AIMessage([block])), hooks).invoke(saying([block]))
+    assert seen[0][0].content == state["messages"][-1].content == "hi"
+
+
+def test_an_edit_leaves_no_copy_of_the_old_text():
+    cited = {"type": "text", "text": f"Ask {ADDRESS}.", "citations": [{"cited_text": ADDRESS}]}
+    thought = {"type": "thinking", "thinking": f"It is {ADDRESS}.", "signature": "sig"}
+    answer = AIMessage(
+        [thought, cited],
+        additional_kwargs={"reasoning_details": [{"type": "reasoning.text", "text": ADDRESS}]},
+        response_metadata={"grounding_metadata": {"supports": [{"segment": {"text": ADDRESS}}]}},
+    )
+    assert ADDRESS not in repr(agent_for(Script(answer), REDACTING).invoke(saying("hi")))
+
+
+def test_a_tools_validator_runs_on_what_the_model_gave():
+    class Amount(BaseModel):
+        cents: Annotated[int, AfterValidator(lambda euros: euros * 100)]
+
+    got = []
+    pay = tool("pay", description="Pay.", args_schema=Amount)(lambda cents: got.append(cents))
+    hooks = Hooks(tool=[guard(lambda ctx, call: got.append(call.args["cents"]))])
+    agent_for(Script(ToolCall("pay", {"cents": 2}), "ok"), hooks, [pay]).invoke(saying("hi"))
+    assert got == [200, 200]
+
+
+def test_a_finished_turn_is_freed():
+    runs = []
+    hooks = Hooks(model=[observe(lambda ctx, _: runs.append(weakref.ref(ctx.site.run)))]) + mask()
+    agent_for(Script("ok"), hooks, checkpointer=InMemorySaver()).invoke(saying(ADDRESS), THREAD)
+    agent_for(Script("ok"), PASSING).invoke(saying("hi"))  # A thread holds on to its last job.
+    gc.collect()
+    assert runs[0]() is None

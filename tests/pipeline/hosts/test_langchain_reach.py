@@ -1,4 +1,4 @@
-"""No call in a LangChain agent goes round the stacks: other middlewares', sub-agents', or a graph's."""
+"""No call in LangChain goes round the stacks: other middlewares', sub-agents', or a graph's."""
 
 import asyncio
 
