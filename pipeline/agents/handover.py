@@ -54,7 +54,7 @@ async def as_edited(ctx: Context, message: Message, kept: Message) -> Context:
 
     def shown(said: Message) -> Message:
         edit = own.get(_key(said)) if said.role == "user" and said is not message else None
-        return said if edit is None else codec.decode(edit)  # type: ignore[no-any-return]
+        return said if edit is None else codec.decode(edit)
 
     return ctx.with_history(map(shown, ctx.history))
 

@@ -46,12 +46,12 @@ def link(
         earlier = site.result
         try:
             inner = ctx if streams or channel is None else _held_back(ctx, name)
-            result: Outcome[R] = await call(inner, payload, next)
+            result = await call(inner, payload, next)
         except Exception as error:
             checked(ctx, payload, kind)
             result = Failure(_raised(error, name))
-        if result is site.result and channel is site.completed_on:
-            return result  # The link further in has seen to it.
+        if result is site.result and channel is site.completed_on:  # An inner link has seen to it.
+            return result  # type: ignore[no-any-return]
         return await _vetted(result, checked(ctx, payload, kind), kind, name, earlier)
 
     return linked

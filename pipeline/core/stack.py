@@ -70,7 +70,8 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
         async def wrapped(ctx: Context, payload: P) -> Outcome[R]:
             kind: type = type(payload)
             if isinstance(payload, ToolCall):
-                return await chain(self.layers, judged(payload), kind)(ctx, payload)
+                layers: Any = self.layers
+                return await chain(layers, judged(payload), kind)(ctx, payload)
             return await composed(kind)(ctx, payload)
 
         wrapped.innermost = getattr(handler, "innermost", handler)  # type: ignore[attr-defined]

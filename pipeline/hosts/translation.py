@@ -236,9 +236,15 @@ class _Handler(Generic[T]):
         if cause and failure in self._errors:
             raise cause  # No layer dealt with it, so it goes on as it would have.
         for given, native in reversed(self._attempts):
-            if given == result:
+            if given is result or (given == result and _text_data(given) == _text_data(result)):
                 return Answer(result, native, True)
         return Answer(result, self._attempts[-1][1] if self._attempts else None)
+
+
+def _text_data(result: Outcome[Any]) -> list[Any]:
+    """The provider data of a response's text parts, which `==` does not look at."""
+    message = getattr(result.value_or(None), "message", None)
+    return [getattr(part, "provider", None) or None for part in message.parts] if message else []
 
 
 @frozen(eq=False)
