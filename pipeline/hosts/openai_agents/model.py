@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from returns.result import Failure, Success
 
 from pipeline import (
+    Blocked,
     Context,
     Crashed,
     HookError,
@@ -24,11 +25,11 @@ from pipeline import (
     Usage,
     thaw,
 )
-from pipeline.formats.errors import broken_off
+from pipeline.formats.errors import WITHHELD, broken_off, reported
 from pipeline.formats.history import fingerprint
 from pipeline.hosts.openai_agents import sdk
 from pipeline.hosts.openai_agents.items import History, Reader, dumped, output_of, refusal_of
-from pipeline.hosts.openai_agents.streams import ENDS, Relay, Unheld
+from pipeline.hosts.openai_agents.streams import COMPLETED, ENDS, INCOMPLETE, Relay, Unheld
 from pipeline.hosts.openai_agents.tools import declared, hosted_kind
 from pipeline.hosts.openai_agents.turn import Hooked, Visit, inside
 from pipeline.hosts.streams import relayed
@@ -44,7 +45,7 @@ _CHOICES = ("auto", "required", "none")
 
 
 class Native(NamedTuple):
-    """What the model gave: its response or, in a stream, its last event and its output."""
+    """What the model gave: its response, its exception or its last event, and its output."""
 
     whole: Any
     output: list[Any]
@@ -87,6 +88,8 @@ class HookedModel:
         visit, hooked, model = self._visit, self._hooked, self._model
         if hooked.stacks.hooks.model:
             refuse(_unseen(given, visit.session), hooked.runtime.waived)
+            if given["tracing"].include_data():  # Its span would have the unredacted response.
+                given["tracing"] = agents.ModelTracing.ENABLED_WITHOUT_DATA
         turn, asked = visit.turn, _Request(given, _name(model), visit)
         request = asked.ours
 
@@ -94,8 +97,7 @@ class HookedModel:
             chosen = model if edited.model == request.model else _renamed(model, edited.model)
             if relay:
                 return await _streamed(ctx, chosen, asked.theirs(edited), relay)
-            whole = await chosen.get_response(**asked.theirs(edited))
-            return _read(whole.output, _usage(whole.usage), {}), Native(whole, whole.output)
+            return await _whole(chosen, asked.theirs(edited))
 
         send = relay.send if relay else None
         within = visit.within(hooked, request.messages, visit.context, send)
@@ -116,12 +118,16 @@ class HookedModel:
             if relay and not structured:
                 await relay.send(TextChunk(text))
         whole = native and native.whole
+        if relay and untouched and whole is None:
+            return None  # The runner raises for a stream that has no end.
         if relay:
-            is_usable = (
-                untouched or isinstance(result, Success) or (whole and whole.type == ENDS[0])
-            )
-            return await relay.replace(output, request.model, whole if is_usable else None)
-        if whole is None:
+            # The last event must not tell of a failure that a layer has dealt with.
+            is_cut = isinstance(result, Success) and result.unwrap().finish_reason == "length"
+            fits = untouched or (whole and whole.type == (INCOMPLETE if is_cut else COMPLETED))
+            return await relay.replace(output, request.model, whole if fits else None)
+        if isinstance(whole, Exception) and untouched:
+            raise whole
+        if not isinstance(whole, agents.ModelResponse):
             return agents.ModelResponse(output, agents.Usage(), None)
         whole = copy(whole)
         whole.output = output
@@ -294,6 +300,17 @@ def _about(model: Any, given: Mapping[str, Any]) -> ModelInfo:
 # Responses
 
 
+async def _whole(model: Any, given: dict[str, Any]) -> tuple[Outcome[ModelResponse], Native]:
+    try:
+        whole = await model.get_response(**given)
+    except agents.ModelBehaviorError as error:  # It is all that is left of an unfinished response.
+        failure: HookError = ModelError("The model's answer was unfinished or malformed.")
+        if "content_filter" in str(error):
+            failure = Blocked(WITHHELD, reason="content_filter")
+        return Failure(failure.replace(usage=_usage(sdk.usage_of(error)))), Native(error, [])
+    return _read(whole.output, _usage(whole.usage), {}), Native(whole, whole.output)
+
+
 async def _streamed(
     ctx: Context, model: Any, given: dict[str, Any], relay: Relay
 ) -> tuple[Outcome[ModelResponse], Native]:
@@ -303,15 +320,18 @@ async def _streamed(
     try:
         async for event in stream:
             if event.type in ("error", "response.error"):
-                Reader().add({**dumped(event), "type": "error"})
+                return Failure(reported(None, dumped(event))), Native(event, [])
             ending = event if event.type in ENDS else ending
             done += [event.item] if event.type == "response.output_item.done" else []
             await relay.take(ctx, event)
+    except agents.ModelBehaviorError:
+        if ending is None or ending.type == COMPLETED:  # Or else the runner raises for that event.
+            raise
     finally:
         if hasattr(stream, "aclose"):
             await stream.aclose()
     if ending is None:
-        raise broken_off()
+        return Failure(broken_off()), Native(None, [])
     response = ending.response
     output = response.output or done
     about = response.model_dump(include={"error", "incomplete_details", "model"}, warnings=False)

@@ -23,7 +23,7 @@ from agents import (
 )
 from agents import agent_tool_state as nested
 from agents.items import ToolApprovalItem
-from agents.mcp.util import MCPUtil
+from agents.mcp.util import MCPUtil, _MCPPolicyInvoker
 from agents.run import AgentRunner
 from agents.run_internal import run_loop, tool_execution
 from agents.run_internal.run_steps import NextStepInterruption
@@ -109,6 +109,11 @@ def resumed(state: RunState[Any, Any]) -> tuple[Any, Any]:
     return state._context, state._current_agent
 
 
+def usage_of(error: Exception) -> Any:
+    """What was spent on a response that the SDK raised for."""
+    return getattr(error, "_terminal_usage", None)
+
+
 def base_url(model: Any) -> str:
     """Where a model's requests go, if it says."""
     url = getattr(getattr(model, "_client", None) or model, "base_url", None)
@@ -147,11 +152,12 @@ def parameters_of(plain: FunctionTool) -> Any:
 def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> FunctionTool:
     """A copy that calls `failed` with each exception, before the tool makes a result of it."""
 
-    def on_error(context: RunContextWrapper[Any], error: Exception) -> Any:
-        failed(error)
-        return tool.maybe_invoke_function_tool_failure_error_function(
-            function_tool=plain, context=context, error=error
-        )
+    async def noting(context: ToolContext[Any], arguments: str) -> Any:
+        try:
+            return await body(context, arguments)
+        except Exception as error:
+            failed(error)
+            raise
 
     def on_timeout(context: RunContextWrapper[Any], error: Any) -> Any:
         failed(error)
@@ -161,7 +167,12 @@ def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> Funct
             tool_name=plain.name, timeout_seconds=error.timeout_seconds
         )
 
-    made = tool.set_function_tool_failure_error_function(copy(plain), on_error)
+    made = copy(plain)  # With an invoker of its own, if that is the SDK's.
+    invoker: Any = made.on_invoke_tool
+    while isinstance(invoker, _MCPPolicyInvoker):
+        invoker = invoker._invoke
+    if type(invoker) is tool._FailureHandlingFunctionToolInvoker:
+        body, invoker._invoke_tool_impl = invoker._invoke_tool_impl, noting
     made.timeout_error_function = on_timeout
     return made
 

@@ -12,7 +12,8 @@ from pipeline import Context, TextChunk
 from pipeline.hosts.streams import Emit
 
 DELTA = "response.output_text.delta"
-ENDS = ("response.completed", "response.incomplete", "response.failed")
+COMPLETED, INCOMPLETE = "response.completed", "response.incomplete"
+ENDS = (COMPLETED, INCOMPLETE, "response.failed")
 
 
 @define
@@ -23,20 +24,29 @@ class Relay:
     held: deque[Any] = Factory(deque)
     _place: dict[str, Any] = Factory(lambda: {"item_id": FAKE_RESPONSES_ID, "output_index": 0})
     _opened: bool = False
+    _has_deltas: bool = False
     _diverged: bool = False
+    _withheld: list[TextChunk] | None = None
 
     def restart(self) -> None:
         """Forget an attempt that came to nothing."""
         self.held.clear()
+        self._withheld = None
 
     async def take(self, ctx: Context, event: Any) -> None:
         """Hold one of the model's events, and send its text up the stack."""
         self.held.append(event)
         if event.type == DELTA:
+            self._has_deltas = True
             await ctx.send(TextChunk(event.delta))
+        elif event.type in ENDS and not self._has_deltas:
+            self._withheld = []  # This model sends no deltas, so none is made up for its own text.
 
     async def send(self, chunk: TextChunk) -> None:
         """Show text that has left the stack."""
+        if self._withheld is not None:
+            self._withheld.append(chunk)
+            return
         text = chunk.text
         while text:
             delta = await self._next_delta()
@@ -79,6 +89,9 @@ class Relay:
 
     async def replace(self, output: Sequence[Any], model: str, ending: Any) -> None:
         """End with other output. `ending` is the model's last event, if it was called."""
+        chunks, self._withheld = self._withheld or [], None
+        for chunk in chunks:
+            await self.send(chunk)
         for index, item in enumerate(output):
             place = {"item": item, "output_index": index}
             if not (self._opened and item.type == "message"):
@@ -93,6 +106,9 @@ class Relay:
             await self._made(
                 events.ResponseOutputItemDoneEvent, "response.output_item.done", **place
             )
+        if ending is not None and ending.type not in ENDS:
+            await self.emit(ending)
+            return
         if ending is not None:
             response = ending.response.model_copy(update={"output": list(output)})
             await self.emit(ending.model_copy(update={"response": response}))
@@ -108,7 +124,7 @@ class Relay:
             tools=[],
             status="completed",
         )
-        await self._made(events.ResponseCompletedEvent, "response.completed", response=response)
+        await self._made(events.ResponseCompletedEvent, COMPLETED, response=response)
 
     async def _made(self, kind: Any, name: str, **fields: Any) -> None:
         await self.emit(kind(type=name, sequence_number=0, **fields))
@@ -131,7 +147,7 @@ class Unheld(Relay):
 
     async def replace(self, output: Sequence[Any], model: str, ending: Any) -> None:
         """End with such text."""
-        if not self._was_asked:
+        if not self._was_asked or (ending and ending.type not in ENDS):
             await super().replace(output, model, ending)
 
 

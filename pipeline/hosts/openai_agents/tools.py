@@ -100,8 +100,6 @@ def note_mcp_result(result: Any) -> None:
 
 
 def _failed(error: Exception | None) -> None:
-    if isinstance(error, HookError):
-        raise error
     if (faults := _faults.get()) is not None:
         faults.append(error)
 
@@ -146,7 +144,9 @@ class HookedInvoker(sdk.Invoker):
 
     async def __call__(self, ctx: ToolContext[Any], input: str) -> Any:
         """The result that left the stack."""
-        visit, _ = current()
+        visit, running = current()
+        if running and running.ctx.host is ctx:  # Something that has passed the stack wraps it.
+            return await sdk.invoke(self._reporting, ctx, input)
         if visit is None or hooked_of(ctx.agent) is None:  # It was lent to a plain agent.
             return await sdk.invoke(self.plain, ctx, input)
         try:
@@ -217,6 +217,8 @@ class HookedInvoker(sdk.Invoker):
             value = await sdk.invoke(self._reporting, context, input)
         finally:
             _faults.reset(token)
+        if faults and isinstance(faults[-1], HookError):
+            return Failure(faults[-1]), value
         if sdk.interrupted(context):
             raise _Waiting
         result = _read(value)

@@ -156,6 +156,9 @@ class Visit:
         if self.context is None or not is_resumable:
             return
         saved = self._turn.as_json() if self._turn and not self.joins else self.saved
+        if saved and not (result and result.interruptions):
+            # No call waits on what was said since, and an output guardrail may have withheld it.
+            saved = {**saved, "histories": (self.saved or {}).get("histories", [])}
         if saved:
             self.context.tool_input = {_CARRIED: saved, "tool_input": self.context.tool_input}
 

@@ -462,6 +462,44 @@ async def test_text_that_was_cut_off_is_redacted_in_a_stream():
     assert ADDRESS not in f"{shown}{raised.value}"
 
 
+async def test_the_provider_s_filter_is_a_block_whose_tokens_count(how):
+    filtered = response([], status="incomplete", incomplete_details={"reason": "content_filter"})
+    events = [{"type": "response.incomplete", "response": filtered}]
+    results, reply = [], Reply(events=events) if how["on_chunk"] else Reply(filtered)
+    hooks = Hooks(model=[outcomes(results), budget(tokens=10, per="app")])
+    agent = wrap(agent_of(Script(reply)), hooks)
+    with pytest.raises(agents.ModelBehaviorError):
+        await seen(agent, "hi", **how)
+    with pytest.raises(LimitExceeded):
+        await seen(agent, "hi", **how)
+    assert results[0].failure().reason == "content_filter"
+
+
+async def test_a_model_s_span_gets_no_content_under_model_layers():
+    given = []
+
+    class Noting(agents.Model):
+        stream_response = None
+
+        async def get_response(self, *, tracing, **_):
+            given.append(tracing.include_data())
+            return agents.ModelResponse([], agents.Usage(), None)
+
+    for hooks in Hooks(tool=[passing]), Hooks(model=[passing]):
+        await Runner.run(wrap(Agent("a", model=Noting()), hooks), "hi")
+    assert given == [True, False]
+
+
+async def test_a_call_passes_the_stack_once_when_other_code_wraps_its_tool(pay, paid):
+    calls = []
+    hooks = Hooks(tool=[observe(lambda ctx, call: calls.append(call.name))])
+    agent = wrap(agent_of(Script(PAY, "done"), tools=[pay]), hooks)
+    invoke = agent.tools[0].on_invoke_tool
+    agent.tools[0].on_invoke_tool = lambda context, arguments: invoke(context, arguments)
+    await Runner.run(agent, "hi")
+    assert (calls, paid) == (["pay"], ["ann"])
+
+
 # Pauses
 
 
