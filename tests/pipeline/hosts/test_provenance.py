@@ -165,3 +165,25 @@ async def test_on_langchains_wrapped_model_and_tools(tools, sent):
     agent = create_agent(wrap_model(ScriptedChat(script=script), hooks), wrap_tools(tools, hooks))
     await agent.ainvoke(saying(f"Write to {BOB}."))
     assert sent == [BOB]
+
+
+@pytest.mark.parametrize("way", ["tool", "handoff", "nested handoff"])
+async def test_a_read_and_the_users_words_pass_between_openai_agents(tools, sent, way):
+    agents = pytest.importorskip("agents")
+    from tests.pipeline.hosts.on_openai_agents import model_for, wrap
+
+    read_mail, _, send = map(agents.function_tool, tools)
+    asking = ToolCall("ask", {"input": f"Write to {BOB} and {EVE}."})
+    passing = asking if way == "tool" else ToolCall("transfer_to_clerk")
+    model = model_for(Script(READ, passing, sending(EVE), sending(BOB), "Done.", "Done."))
+    clerk = agents.Agent("clerk", model=model, tools=[send])
+    if way == "tool":
+        parts = {"tools": [read_mail, clerk.as_tool("ask", "Ask the clerk.")]}
+    else:
+        parts = {"tools": [read_mail], "handoffs": [clerk]}
+    hooks = provenance(reads=["read_mail", "ask"], actions={"send": ["to"]}, otherwise="deny")
+    desk = wrap(agents.Agent("desk", model=model, **parts), hooks)
+    config = agents.RunConfig(nest_handoff_history=way == "nested handoff")
+    await agents.Runner.run(desk, f"Write to {BOB}.", run_config=config)
+    # A nested history is one message of the model's, with the user's words folded into it.
+    assert sent == ([] if way == "nested handoff" else [BOB])
