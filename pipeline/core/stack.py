@@ -56,7 +56,7 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
         def composed(kind: type) -> Handler[P, R]:
             return chain(self.layers, innermost(call, kind, name_of(handler)), kind)
 
-        def judged(asked: ToolCall) -> Handler[Any, R]:
+        def judged(asked: object) -> Handler[Any, R]:
             """The handler, behind the policies again if a layer has changed the call."""
             last: Handler[Any, R] = innermost(call, ToolCall, name_of(handler))
             policies = edited(self, lambda it: None if it.parts or "policy" in it.roles else ())
@@ -69,10 +69,8 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
 
         async def wrapped(ctx: Context, payload: P) -> Outcome[R]:
             kind: type = type(payload)
-            if isinstance(payload, ToolCall):
-                layers: Any = self.layers
-                return await chain(layers, judged(payload), kind)(ctx, payload)
-            return await composed(kind)(ctx, payload)
+            run = chain(self, judged(payload), kind) if kind is ToolCall else composed(kind)
+            return await run(ctx, payload)
 
         wrapped.innermost = getattr(handler, "innermost", handler)  # type: ignore[attr-defined]
         return wrapped
