@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import cache, partial
 from inspect import isawaitable, iscoroutinefunction
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -123,7 +124,10 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         coroutine.close()
         raise RuntimeError("A blocking call inside a blocking run would hang. Use the async form.")
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    ended: SimpleQueue[object] = SimpleQueue()  # It wakes a thread for less than `result` does.
+    future.add_done_callback(ended.put)
     try:
+        ended.get()
         return future.result()
     finally:
         future.cancel()  # Ctrl-C stops the run too.

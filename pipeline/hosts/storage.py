@@ -6,12 +6,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from attrs import astuple
-
 from pipeline.runtime import NoServices, Run
 from pipeline.values.effects import TURN, Add, Append, Delete, Effect, Set, scope_of, updated
 from pipeline.values.failures import StoreError
-from pipeline.values.frozen import EMPTY, freeze, thaw
+from pipeline.values.frozen import freeze, thaw
 from pipeline.values.storage import SessionKey
 
 VERSION = 1
@@ -20,18 +18,16 @@ _EFFECTS = {kind.__name__: kind for kind in (Set, Add, Append, Delete)}
 
 def packed(effects: Iterable[Effect]) -> str:
     """The effects as JSON."""
-    rows = [[type(effect).__name__, *astuple(effect, recurse=False)] for effect in effects]
+    rows = [
+        [type(effect).__name__, *[getattr(effect, name) for name in effect.__match_args__]]
+        for effect in effects
+    ]
     return json.dumps({"version": VERSION, "effects": rows})
 
 
 def effects_in(batch: str) -> list[Effect]:
     """The effects that were packed."""
     return [_EFFECTS[kind](*fields) for kind, *fields in _current(json.loads(batch))["effects"]]
-
-
-def unpacked(*batches: str) -> Mapping[str, Any]:
-    """The state that these packed effects add up to."""
-    return updated(EMPTY, [effect for batch in batches for effect in effects_in(batch)])
 
 
 def _current(stored: Any) -> Any:

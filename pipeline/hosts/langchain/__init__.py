@@ -145,7 +145,10 @@ class _Middleware(AgentMiddleware[Any, Any, Any]):
         return replace(request, tool=reached(request.tool), runtime=runtime)
 
     async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
-        return await begin(self.host, get_config(), state)
+        turn = begin(self.host, get_config(), state)
+        if effects := turn.first_state(get_config()):
+            await turn.run.apply(*effects)
+        return turn.update()
 
     async def awrap_model_call(self, request: Any, handler: Any) -> Any:
         return await self._wrap(call_model, request, lambda ctx, request: handler(request))
@@ -156,7 +159,10 @@ class _Middleware(AgentMiddleware[Any, Any, Any]):
         )
 
     def before_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
-        return run_blocking(self.abefore_agent(state, runtime))
+        turn = begin(self.host, get_config(), state)
+        if effects := turn.first_state(get_config()):
+            run_blocking(turn.run.apply(*effects))
+        return turn.update()
 
     def wrap_model_call(self, request: Any, handler: Any) -> Any:
         return run_blocking(self._wrap(call_model, request, _threaded(handler)))

@@ -162,7 +162,7 @@ async def _generate(
         messages=_without_blocked(messages, config) if aside else messages,  # type: ignore[arg-type]
         tools=[] if form else tools,
         tool_choice=choice,
-        response_format=form and ToolStrategy({**thaw(form.schema), "title": form.name}),
+        response_format=ToolStrategy({**thaw(form.schema), "title": form.name}) if form else None,
         model_settings=settings,
     )
 

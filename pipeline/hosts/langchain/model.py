@@ -6,13 +6,13 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 from attrs import evolve
 from langchain.agents import middleware as lc
 from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
-from langchain_core.messages import AIMessage
-from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.runnables import RunnableBinding, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.config import get_config
@@ -42,7 +42,14 @@ from pipeline.hosts.langchain.messages import (
     to_message,
     usage_of,
 )
-from pipeline.hosts.langchain.streams import Audience, Tap, Telling, model_run, traced_as
+from pipeline.hosts.langchain.streams import (
+    Audience,
+    Tap,
+    Telling,
+    end_model_run,
+    model_run,
+    traced_as,
+)
 from pipeline.hosts.langchain.tools import described
 from pipeline.hosts.langchain.turn import Turn
 from pipeline.hosts.langchain.views import is_hooked, unhooked_from
@@ -54,7 +61,7 @@ Request = lc.ModelRequest[Any]
 Response = lc.ModelResponse[Any]
 
 _CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-_FILTERED = {"content_filter", "content_filtered", "refusal", "guardrail_intervened", "safety"}
+_FILTERED = {"content_filter", "content_filtered", "guardrail_intervened", "safety"}
 _FILTERED |= {"recitation", "blocklist", "prohibited_content", "spii", "image_safety"}
 # OpenTelemetry's names, where LangChain's differ.
 _PROVIDERS = {
@@ -118,7 +125,7 @@ async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
         finally:
             var_child_runnable_config.reset(token)
 
-    streaming = audience.streaming or getattr(given.model, "streaming", None) is True
+    streaming = audience.streaming or vars(given.model).get("streaming") is True
     # A structured answer may come as a call, after text that is then no part of it.
     streaming &= isinstance(given.response_format, ProviderStrategy | None)
     shown = [*filter(None, [given.system_message]), *given.messages]
@@ -129,7 +136,7 @@ async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
         if streaming and not block:
             await told.finish(said)
         if run:
-            await run.on_llm_end(LLMResult(generations=[[ChatGeneration(message=said)]]))
+            await end_model_run(run, given.model, said)
     if block:  # Or the agent would ask again for a structured answer.
         return lc.ExtendedModelResponse(response, Command(update={"jump_to": "end"}))
     return response
@@ -198,9 +205,9 @@ def _without_unjudged(native: Response) -> Response:
 
 
 def _own_tools(given: Request) -> Iterator[Problem]:
-    model = given.model
-    options = [getattr(model, name, None) for name in ("model_kwargs", "extra_body", "kwargs")]
-    options += [given.model_settings, {"mcp_servers": getattr(model, "mcp_servers", None)}]
+    fields = vars(given.model)
+    options = [fields.get(name) for name in ("model_kwargs", "extra_body", "kwargs")]
+    options += [given.model_settings, {"mcp_servers": fields.get("mcp_servers")}]
     for name in "tools", "mcp_servers", "web_search_options":
         if any(isinstance(one, dict) and one.get(name) not in (None, []) for one in options):
             yield Problem(
@@ -215,16 +222,16 @@ def _tapped(ctx: Context, told: Telling) -> Iterator[Tap]:
     """A callback that sends the real model's text into the stack, from any thread."""
     loop, listening = asyncio.get_running_loop(), True
 
-    async def send(id: str | None, text: str) -> None:
+    async def send(chunk: AIMessageChunk) -> None:
         if listening:  # A thread cannot be stopped, and may go on after a timeout.
-            told.offered = id
-            await ctx.send(TextChunk(text))
+            told.offered = chunk
+            await ctx.send(TextChunk(str(chunk.text)))
 
-    async def take(id: str | None, text: str) -> None:
+    async def take(chunk: AIMessageChunk) -> None:
         if asyncio.get_running_loop() is loop:
-            await send(id, text)
+            await send(chunk)
         else:
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send(id, text), loop))
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send(chunk), loop))
 
     try:
         yield Tap(take)
@@ -240,26 +247,32 @@ def _name_of(model: Any) -> str:
 
 def _about(model: Any) -> ModelInfo:
     """Whose model it is, and the settings on it, which a request does not show."""
-    bound = []
+    bound: list[Any] = []
     while isinstance(model, RunnableBinding):
         bound, model = [*bound, as_json(model.kwargs)], model.bound
-    provider = traced_as(model).get("ls_provider", "")
-    url = next(filter(None, (getattr(model, name, None) for name in _ADDRESSES)), "")
-    return ModelInfo(_PROVIDERS.get(provider, provider), str(url), [_own_settings(model), *bound])
+    settings = _own_settings(model)
+    provider = settings.get("ls_provider", "")
+    url = next(filter(None, map(vars(model).get, _ADDRESSES)), "")
+    return ModelInfo(_PROVIDERS.get(provider, provider), str(url), [settings, *bound])
 
 
 def _own_settings(model: Any) -> Any:
-    """What LangChain's own cache knows a model by, which leaves much out, and its plain fields.
-
-    In a class of your own, a list or an int may be a record of its calls, and no setting.
-    """
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    is_providers = any(name.startswith("langchain_") for name in packages - {"langchain_core"})
-    plain = (str, float, Enum, *((int, list, tuple, dict) if is_providers else ()))
-    fields = {name: getattr(model, name, None) for name in getattr(type(model), "model_fields", ())}
-    settings = {name: value for name, value in fields.items() if isinstance(value, plain)}
+    """What LangChain's own cache knows a model by, which leaves much out, and its plain fields."""
+    names, plain = _setting_fields(model.__class__)
+    settings = {
+        k: value for k, value in vars(model).items() if k in names and isinstance(value, plain)
+    }
     settings |= {**getattr(model, "_identifying_params", {}), **traced_as(model)}
     return as_json({k: value for k, value in settings.items() if not _NO_SETTING.search(k)})
+
+
+@lru_cache(256)
+def _setting_fields(kind: Any) -> tuple[frozenset[str], tuple[type, ...]]:
+    """In a class of your own, a list or an int may be a record of its calls, and no setting."""
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    is_providers = any(name.startswith("langchain_") for name in packages - {"langchain_core"})
+    plain = (str, float, Enum, *((int, list, tuple, dict) if is_providers else ()))
+    return frozenset(getattr(kind, "model_fields", ())), plain
 
 
 def _outcome_of(said: AIMessage, message: Message) -> Outcome[ModelResponse]:
@@ -268,12 +281,15 @@ def _outcome_of(said: AIMessage, message: Message) -> Outcome[ModelResponse]:
     reasons = [metadata.get(name) for name in ("finish_reason", "stop_reason", "stopReason")]
     reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
     words = {str(reason).lower() for reason in reasons if reason}
-    if filtered := words & _FILTERED or (said.additional_kwargs.get("refusal") and {"refusal"}):
-        return Failure(Blocked(WITHHELD, reason=min(filtered), usage=usage_of(said)))
+    refuses = "refusal" in words or bool(said.additional_kwargs.get("refusal"))
+    if words & _FILTERED or (refuses and not message.text):
+        reason = min(words & _FILTERED, default="refusal")
+        return Failure(Blocked(WITHHELD, reason=reason, usage=usage_of(said)))
     if not message.parts:
         empty = "The model gave an empty answer."
         return Failure(ModelError(empty, retryable=True, usage=usage_of(said)))
-    finish = "length" if words & _CUT_OFF else "stop"
+    # A model that words its own refusal has answered, so layers judge that text. None caches it.
+    finish = "refusal" if refuses else "length" if words & _CUT_OFF else "stop"
     model = str(metadata.get("model_name") or "")
     return Success(ModelResponse(message, usage_of(said), finish, model=model))
 

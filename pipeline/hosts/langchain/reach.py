@@ -36,7 +36,9 @@ def cover(host: Host, model: Any, tools: Sequence[Any], others: Sequence[Any]) -
     hooks = host.hooks
     refuse([problem for other in others for problem in _out_of_reach(other)], hooks.waive)
     if hooks.tool and not any(map(_may_add_tools, others)):
-        _check_names(hooks, [*tools, *(t for other in others for t in getattr(other, "tools", ()))])
+        _check_names(
+            hooks, [*list(tools), *(t for other in others for t in getattr(other, "tools", ()))]
+        )
     for other in others if hooks.model else ():
         if isinstance(other, LLMToolSelectorMiddleware) and other.model is None:
             other.model = model

@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager, contextmanager
 from contextvars import copy_context
 from copy import copy
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.callbacks import AsyncCallbackHandler, AsyncCallbackManager, BaseCallbackHandler
 from langchain_core.callbacks.manager import ahandle_event
 from langchain_core.messages import AIMessage, AIMessageChunk
-from langchain_core.outputs import ChatGenerationChunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
@@ -25,34 +25,43 @@ from langgraph.runtime import Runtime
 from pipeline import TextChunk, ToolCall, resolved, thaw
 from pipeline.values.ids import new_id
 
-
 class Audience:
     """The callbacks in a config. Those that LangChain adds to every call, as for LangSmith or
     `get_usage_metadata_callback`, cannot be taken off the real one, and so are not told twice."""
 
     def __init__(self, config: RunnableConfig) -> None:
-        self._config = config
-        self._all = AsyncCallbackManager.configure(
-            config.get("callbacks"),
-            inheritable_tags=config.get("tags"),
-            inheritable_metadata=config.get("metadata"),
+        self._config, callbacks = config, config.get("callbacks")
+        handlers: Any = getattr(callbacks, "handlers", callbacks) or ()
+        self.handlers = [handler for handler in handlers if type(handler) not in self._ambient]
+        self.streaming = any(hasattr(handler, "tap_output_aiter") for handler in self.handlers)
+
+    @cached_property
+    def _ambient(self) -> set[type]:
+        return {type(handler) for handler in AsyncCallbackManager.configure().handlers}
+
+    def _manager(self) -> AsyncCallbackManager:
+        return AsyncCallbackManager.configure(
+            self._config.get("callbacks"),
+            inheritable_tags=self._config.get("tags"),
+            inheritable_metadata=self._config.get("metadata"),
         )
-        self._ambient = {type(it) for it in AsyncCallbackManager.configure().handlers}
-        self.manager = self._only([it for it in self._all.handlers if not self._is_ambient(it)])
-        self.streaming = any(hasattr(it, "tap_output_aiter") for it in self.manager.handlers)
 
-    def _is_ambient(self, handler: BaseCallbackHandler) -> bool:
-        return type(handler) in self._ambient
-
-    def _only(self, handlers: list[BaseCallbackHandler]) -> AsyncCallbackManager:
-        manager = self._all.copy()
-        manager.set_handlers(handlers)
+    def about(self, thing: Any, metadata: dict[str, Any]) -> AsyncCallbackManager:
+        """To tell of a model or a tool. Readers pick out its events, or hide them, by its tags."""
+        manager = self._manager()
+        manager.set_handlers(self.handlers)
+        manager.add_tags(getattr(thing, "tags", None) or [], inherit=False)
+        manager.add_metadata(metadata | (getattr(thing, "metadata", None) or {}), inherit=False)
         return manager
 
     def unheard(self, *own: BaseCallbackHandler) -> RunnableConfig:
         """The config for the real call, with these handlers in place of the audience's."""
-        callbacks = self._only([*filter(self._is_ambient, self._all.handlers), *own])
-        return {**self._config, "callbacks": callbacks}
+        if not (own or self.handlers):
+            return self._config
+        manager = self._manager()
+        ambient = [handler for handler in manager.handlers if type(handler) in self._ambient]
+        manager.set_handlers([*ambient, *own])
+        return {**self._config, "callbacks": manager}
 
 
 class ToolAudience:
@@ -65,18 +74,14 @@ class ToolAudience:
     def __init__(self, config: RunnableConfig, tool: BaseTool | None, call: ToolCall) -> None:
         self._config, self._tool, self._call = config, tool, call
         self._held: list[Callable[[], Any]] = []
+        self._audience = Audience(config)
         self._run: Any = None
 
-    @cached_property
-    def _audience(self) -> Audience:
-        return Audience(self._config)
-
     async def start(self) -> None:
-        """Tell of the call, with its tool's tags, by which a middleware may have hidden it."""
-        manager, tool, args = self._audience.manager, self._tool, thaw(self._call.args)
-        if tool is not None and manager.handlers:
-            manager.add_tags(tool.tags or [], inherit=False)
-            manager.add_metadata(tool.metadata or {}, inherit=False)
+        """Tell of the call."""
+        tool, args = self._tool, thaw(self._call.args)
+        if tool is not None and self._audience.handlers:
+            manager = self._audience.about(tool, {})
             about = {"name": tool.name, "description": tool.description}
             self._run = await manager.on_tool_start(
                 about, str(args), inputs=args, tool_call_id=self._call.id
@@ -87,7 +92,7 @@ class ToolAudience:
         """Make one attempt. LangGraph gives the tool the very dict that it made for this call."""
         self._held.clear()
         config, heard = self._config, self._config.copy()
-        config.update(self._audience.unheard(*map(self._delayed, self._audience.manager.handlers)))
+        config.update(self._audience.unheard(*map(self._delayed, self._audience.handlers)))
         configurable = config.get("configurable", {})
         config["configurable"] = {key: self._gated(value) for key, value in configurable.items()}
         token = var_child_runnable_config.set(config.copy())
@@ -98,10 +103,12 @@ class ToolAudience:
             config.update(heard)
 
     def _later(self, send: Callable[[Any], Any]) -> Callable[[Any], None]:
+        depth = self._config.get("metadata", {}).get("langgraph_checkpoint_ns", "").count("|")
+
         def hold(item: Any) -> None:
             match item:
-                case (_, "tools", {"tool_call_id": self._call.id, "event": event}) if (
-                    event != "tool-output-delta"
+                case (graph, "tools", {"tool_call_id": self._call.id, "event": event}) if (
+                    len(graph) == depth and event != "tool-output-delta"
                 ):
                     pass  # The call's own start and end are told apart.
                 case _:
@@ -111,7 +118,7 @@ class ToolAudience:
 
     def _gated(self, value: Any) -> Any:
         if isinstance(value, StreamProtocol):
-            return StreamProtocol(self._later(value), value.modes)
+            return StreamProtocol(self._later(cast("Any", value)), value.modes)
         if isinstance(value, Runtime):  # A writer looks at the config of whoever calls it.
             write = value.stream_writer
             return value.override(
@@ -128,9 +135,11 @@ class ToolAudience:
             return gated  # type: ignore[no-any-return]
         delayed, own = _Streaming() if hasattr(handler, "tap_output_aiter") else _Inline(), set()
 
+        node = getattr(self._config.get("callbacks"), "parent_run_id", None)
+
         def hold(event: str, *args: Any, **about: Any) -> None:
             parent = about.get("parent_run_id")
-            if event == "on_tool_start" and parent == self._audience.manager.parent_run_id:
+            if event == "on_tool_start" and parent == node:
                 own.add(about["run_id"])
             if parent in own and self._run:
                 about["parent_run_id"] = self._run.run_id
@@ -183,13 +192,12 @@ class Tap(AsyncCallbackHandler):
 
     raise_error = True
 
-    def __init__(self, take: Callable[[str | None, str], Awaitable[None]]) -> None:
+    def __init__(self, take: Callable[[AIMessageChunk], Awaitable[None]]) -> None:
         self._take = take
 
     async def on_llm_new_token(self, token: Any, *, chunk: Any = None, **about: Any) -> None:
         if TAG_NOSTREAM not in (about.get("tags") or ()):
-            message = getattr(chunk, "message", None) or AIMessageChunk(content=token)
-            await self._take(message.id, str(message.text))
+            await self._take(getattr(chunk, "message", None) or AIMessageChunk(content=token))
 
     def tap_output_aiter(self, run_id: Any, output: Any) -> Any:
         return output
@@ -203,8 +211,8 @@ class Telling:
     def __init__(self, take: Callable[[ChatGenerationChunk], Any] | None) -> None:
         self._take, self.is_heard = take, take is not None
         self.id: str | None = None
-        self.offered: str | None = None  # The real model's id, if it has begun to answer.
-        self._text = ""
+        self.offered: AIMessageChunk | None = None  # The real model's latest.
+        self._text, self._ended = "", False
 
     @classmethod
     def of(cls, run: Any) -> "Telling":
@@ -213,9 +221,12 @@ class Telling:
 
     async def send(self, chunk: TextChunk) -> None:
         """Pass on text that has left the stack."""
-        self.id = self.id or self.offered or f"lc_run--{new_id()}"
+        real = self.offered
+        self.id = self.id or (real and real.id) or f"lc_run--{new_id()}"
         self._text += chunk.text
-        await self._token(AIMessageChunk(content=chunk.text, id=self.id))
+        self._ended = bool(real and real.chunk_position == "last" and real.text == chunk.text)
+        position: Any = "last" if self._ended else None
+        await self._token(AIMessageChunk(content=chunk.text, id=self.id, chunk_position=position))
 
     async def finish(self, message: AIMessage) -> None:
         """Send all of the message that has not gone yet."""
@@ -232,7 +243,8 @@ class Telling:
         names = {"id", "name", "additional_kwargs", "response_metadata", "usage_metadata"}
         fields = {name: getattr(message, name) for name in names}
         fields |= {"content": rest or "", "tool_call_chunks": calls}
-        await self._token(AIMessageChunk(chunk_position="last", **fields))
+        if not self._ended or any(fields[name] for name in fields.keys() - {"id"}):
+            await self._token(AIMessageChunk(chunk_position="last", **fields))
 
     async def _token(self, chunk: AIMessageChunk) -> None:
         if self._take:
@@ -247,17 +259,22 @@ def traced_as(model: Any) -> dict[str, Any]:
 @asynccontextmanager
 async def model_run(audience: Audience, model: Any, messages: list[Any]) -> AsyncIterator[Any]:
     """Tell the audience, if there is one, of a model call's start, and of its failure."""
-    if not audience.manager.handlers:
+    if not audience.handlers:
         yield None
         return
-    # Readers pick out a model's chunks by its tags, and price them by its name.
-    audience.manager.add_tags(getattr(model, "tags", None) or [], inherit=False)
-    about = traced_as(model) | (getattr(model, "metadata", None) or {})
-    audience.manager.add_metadata(about, inherit=False)
+    manager = audience.about(model, traced_as(model))
     kind = type(model).__name__
-    (run,) = await audience.manager.on_chat_model_start({"name": kind}, [messages], name=kind)
+    (run,) = await manager.on_chat_model_start({"name": kind}, [messages], name=kind)
     try:
         yield run
     except BaseException as error:
         await run.on_llm_error(error)
         raise
+
+
+async def end_model_run(run: Any, model: Any, message: AIMessage) -> None:
+    """Tell of the whole answer. Readers of version 3 events get it as they would a cache's hit."""
+    generations = [ChatGeneration(message=message)]
+    if replay := getattr(model, "_areplay_v2_events_for_cache_hit", None):
+        await replay(generations, run_manager=run)
+    await run.on_llm_end(LLMResult(generations=[[*generations]]))

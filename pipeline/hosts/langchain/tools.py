@@ -19,7 +19,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolInvocationError, ToolRuntime
 from langgraph.types import Command
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 from returns.result import Success
 
 from pipeline import (
@@ -80,7 +80,9 @@ def _describe(tool: Any) -> Tool:
     if isinstance(model, type) and issubclass(model, BaseModel):
         # The tool's own has its validators, but may want arguments that LangGraph injects.
         shown: Any = tool.tool_call_schema
-        whole = model.model_fields.keys() == shown.model_fields.keys()
+        if "runtime" in shown.model_fields:  # It is injected by its name alone.
+            shown = create_model(name, __base__=shown, runtime=(Any, None))
+        whole = model.model_fields.keys() == shown.model_fields.keys() - {"runtime"}
         handler = _Validated(None, name, model if whole else shown, tool.handle_validation_error)
     elif isinstance(tool, lc.Tool):  # It takes one argument, by any name.
         handler = _Validated(None, name, None, False)
@@ -102,6 +104,8 @@ class _Validated(Declared):
             args = as_json(dict(self.model.model_validate(thaw(given))))
         except ValidationError as error:
             raise ToolError(self._worded(error, thaw(given))) from None
+        if "runtime" not in given:
+            args.pop("runtime", None)
         try:
             json.dumps(args, allow_nan=False)
         except ValueError:
@@ -299,7 +303,8 @@ def hooked_tool(tool: BaseTool, host: Host) -> BaseTool:
 
 def _checked(tool: BaseTool, host: Host) -> BaseTool:
     """The tool for the middlewares inside ours. If one changes the call, it is judged again."""
-    return hooked(unhooked_from(tool, host), _Hooked, None)
+    real: BaseTool = unhooked_from(tool, host)
+    return hooked(real, _Hooked, None)
 
 
 @cache
@@ -336,7 +341,7 @@ class _Hooked:
         return run_blocking(_invoked(self, input, config, invoke))
 
     async def ainvoke(self: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
-        invoke = partial(_real(self).ainvoke, **kwargs)
+        invoke: Any = partial(_real(self).ainvoke, **kwargs)
         if _is_judged(self, input):
             return await invoke(input, config)
         return await _invoked(self, input, config, lambda ctx, *given: invoke(*given))
@@ -381,7 +386,7 @@ def _is_judged(tool: BaseTool, input: Any) -> bool:
     if not _is_call(input) or tool.name != attempt.call["name"]:
         return False
     given, judged = input["args"], attempt.call["args"]
-    return given == judged or _split(tool, given)[0] == _split(tool, judged)[0]  # type: ignore[no-any-return]
+    return given == judged or _split(tool, given)[0] == _split(tool, judged)[0]
 
 
 async def _invoked(tool: BaseTool, input: Any, config: Any, invoke: Any) -> Any:

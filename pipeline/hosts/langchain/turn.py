@@ -20,11 +20,11 @@ from pydantic import SecretStr
 from typing_extensions import TypedDict
 
 from pipeline import Context, Delete, Hooks, Message, Set, Usage
-from pipeline.hosts.storage import Documents, effects_in, packed, unpacked
+from pipeline.hosts.storage import Documents, effects_in, packed
 from pipeline.hosts.translation import HostTurn
 from pipeline.runtime import Run, Runtime, Send
 from pipeline.stores import Store
-from pipeline.values.effects import TURN, Effect, Scope, scope_of
+from pipeline.values.effects import TURN, Effect, Scope, scope_of, updated
 from pipeline.values.frozen import EMPTY, thaw
 
 CHANNEL = "hookstack"
@@ -91,7 +91,7 @@ class Turn:
         self.host, self.caller = host, _tool_call_of(host)
         self._has_channel, kept = kept is not None, kept or EMPTY
         self._noted = {k.removeprefix(NOTE): v for k, v in kept.items() if k.startswith(NOTE)}
-        self._unsent: list[Effect] = []
+        self.unsent: list[Effect] = []
         self._stored: Sequence[Scope] = ()
         self._caught_up: asyncio.Future[None] | None = None
         notes = thaw(self._noted)
@@ -130,16 +130,16 @@ class Turn:
 
     def _wrote(self, effects: Sequence[Effect]) -> None:
         call = next((call for call in _under_way() if call.turn.run is self.run), None)
-        (call.effects if call else self._unsent).extend(
+        (call.effects if call else self.unsent).extend(
             effect
             for effect in effects
             if scope_of(effect.key) not in self._stored or effect.key.startswith(TURN)
         )
 
-    async def start(self, config: RunnableConfig) -> None:
-        """Set what the caller gave as `hook_state`."""
-        if not self.caller and (state := _given(config, "hook_state")):
-            await self.run.apply(*[Set(key, value) for key, value in state.items()])
+    def first_state(self, config: RunnableConfig) -> list[Effect]:
+        """What sets the caller's `hook_state`."""
+        state = None if self.caller else _given(config, "hook_state")
+        return [Set(key, value) for key, value in (state or {}).items()]
 
     async def catch_up(self, config: RunnableConfig) -> None:
         """Read the writes of the calls that ended before a pause. LangGraph applies them only once
@@ -161,7 +161,7 @@ class Turn:
         writes = (
             [value for _, name, value in saved.pending_writes if name == CHANNEL] if saved else []
         )
-        effects = [effect for write in writes for effect in effects_in(_text(write))]
+        effects = [effect for write in writes for effect in _effects(write)]
         with self.calling() as call:
             await self.run.apply(*[one for one in effects if not one.key.startswith(NOTE)])
             call.effects.clear()
@@ -193,21 +193,22 @@ class Turn:
             yield call
         finally:
             _current.reset(token)
-            (self.caller.effects if self.caller else self._unsent).extend(call.effects)
+            (self.caller.effects if self.caller else self.unsent).extend(call.effects)
 
-    def update(self, *first: Effect, unless_only: str = "") -> dict[str, Any]:
+    def update(self, unless_only: str = "") -> dict[str, Any]:
         """What has changed since the last one, as an update of the graph's state."""
         notes = dict(self.calls.notes)
         if not self.caller:
             saved = self.run.saved()
-            notes |= {"id": saved["id"], "refusals": saved["refusals"], **saved["usage"]}
+            known = {"id": saved["id"], "refusals": saved["refusals"], **saved["usage"]}
+            notes |= {name: value for name, value in known.items() if value}
         changes: list[Effect] = [Delete(NOTE + key) for key in self._noted if key not in notes]
         changes += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
-        effects, self._unsent = [*first, *self._unsent, *changes], []
+        effects, self.unsent = [*self.unsent, *changes], []
         if not self._has_channel or all(one.key == NOTE + unless_only for one in effects):
             return {}
         self._noted = notes
-        return {CHANNEL: _sealed(packed(effects), _Live(self.host, self))}
+        return {CHANNEL: _sealed(_Live(self.host, self, effects))}
 
     def write(self, config: RunnableConfig, unless_only: str = "") -> None:
         """Add the `update` to the writes of the node that is running."""
@@ -215,14 +216,14 @@ class Turn:
             config["configurable"][_WRITE](list(update.items()))
 
 
-async def begin(host: Host, config: RunnableConfig, state: Mapping[str, Any]) -> dict[str, Any]:
-    """The update that starts an invocation, in which only the session's keys are left."""
+def begin(host: Host, config: RunnableConfig, state: Mapping[str, Any]) -> Turn:
+    """The turn of a new invocation, in which only the session's keys are left."""
     before = _state(state[CHANNEL])
     lasting = ("session",) if _user_id(config) else ("session", "user")
     over = [key for key in before if scope_of(key) not in lasting or key.startswith(TURN)]
     turn = Turn(host, config, {key: before[key] for key in before.keys() - over})
-    await turn.start(config)
-    return turn.update(*map(Delete, over))
+    turn.unsent += map(Delete, over)
+    return turn
 
 
 def turn_in_channel(config: RunnableConfig) -> Turn | None:
@@ -248,7 +249,7 @@ async def turn_for(host: Host, config: RunnableConfig) -> Turn:
     key = host, _tool_call_of(host)
     if key not in turns:
         turns[key] = Turn(host, config, None)
-        await turns[key].start(config)
+        await turns[key].run.apply(*turns[key].first_state(config))
     return turns[key]  # type: ignore[no-any-return]
 
 
@@ -300,13 +301,14 @@ class _Live:
 
     host: Host | None = None
     turn: Turn | None = None
+    effects: list[Effect] | None = None  # What the value says, so that it need not be parsed.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Live, ()
 
 
-def _sealed(text: str, live: _Live) -> SecretStr:
-    value = SecretStr(text)
+def _sealed(live: _Live) -> SecretStr:
+    value = SecretStr(packed(live.effects or ()))
     vars(value)["live"] = live
     return value
 
@@ -315,12 +317,14 @@ def _live(value: object) -> _Live:
     return getattr(value, "live", None) or _Live()
 
 
-def _text(update: SecretStr | str) -> str:
-    return update if isinstance(update, str) else update.get_secret_value()
+def _effects(value: SecretStr | str) -> list[Effect]:
+    if (effects := _live(value).effects) is not None:
+        return effects
+    return effects_in(value if isinstance(value, str) else value.get_secret_value())
 
 
-def _state(*updates: SecretStr | str) -> Mapping[str, Any]:
-    return unpacked(*map(_text, updates))
+def _state(value: SecretStr | str) -> Mapping[str, Any]:
+    return updated(EMPTY, _effects(value))
 
 
 class _Channel(LastValue[Any]):
@@ -332,16 +336,17 @@ class _Channel(LastValue[Any]):
 
     def __init__(self, host: Host) -> None:
         super().__init__(Any, CHANNEL)
-        self.host, self.value = host, _sealed(packed(()), _Live(host))
+        self.host, self.value = host, _sealed(_Live(host, None, []))
 
     def update(self, values: Sequence[Any]) -> bool:
         if not values:
             return False
-        state = _state(self.value, *values)
+        effects = [effect for value in values for effect in _effects(value)]
+        state = updated(_state(self.value), effects)
         # A write that was loaded with a checkpoint has no turn, and no turn knows of it.
         turns = {_live(value).turn for value in values}
-        live = _Live(self.host, turns.pop() if len(turns) == 1 else None)
-        self.value = _sealed(packed(map(Set, state, state.values())), live)
+        turn = turns.pop() if len(turns) == 1 else None
+        self.value = _sealed(_Live(self.host, turn, list(map(Set, state, state.values()))))
         return True
 
     def copy(self) -> Self:
@@ -353,7 +358,7 @@ class _Channel(LastValue[Any]):
     def from_checkpoint(self, checkpoint: Any) -> Self:
         loaded = type(self)(self.host)
         if isinstance(checkpoint, str):
-            loaded.value = _sealed(checkpoint, _Live(self.host))
+            loaded.value = _sealed(_Live(self.host, None, effects_in(checkpoint)))
         return loaded
 
 
