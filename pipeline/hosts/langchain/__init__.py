@@ -23,7 +23,12 @@ from langgraph.config import get_config
 
 from pipeline.hosts.langchain.chat import hooked_model
 from pipeline.hosts.langchain.model import call_model
-from pipeline.hosts.langchain.reach import agent_being_made, cover, delegating_tools
+from pipeline.hosts.langchain.reach import (
+    agent_being_made,
+    cover,
+    delegating_tools,
+    move_past_prompts,
+)
 from pipeline.hosts.langchain.tools import call_tool, hooked_tool
 from pipeline.hosts.langchain.turn import POINTS, Host, begin, state_schema, turn_for
 from pipeline.hosts.langchain.views import unhooked_from
@@ -116,6 +121,8 @@ class _Middleware(AgentMiddleware[Any, Any, Any]):
     def tools(self) -> Sequence[BaseTool]:  # type: ignore[override]
         """None. `create_agent` reads this as it starts, which is when we can look at the rest."""
         agent, hooks = agent_being_made(), self.host.hooks
+        if agent and hooks.model and (passed := move_past_prompts(agent["middleware"], self)):
+            return getattr(passed, "tools", ())  # It is not asked now, and we are asked again.
         if agent and (hooks.model or hooks.tool):
             others = [other for other in agent["middleware"] if not isinstance(other, _Middleware)]
             cover(self.host, agent["model"], agent["tools"] or (), others)

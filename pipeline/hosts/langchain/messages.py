@@ -137,13 +137,13 @@ def _from_calls(message: AIMessage) -> list[ToolCall]:
     """The calls, each with the rest of its block, such as an item's id or a cache marker."""
     blocks: list[Any] = [] if isinstance(message.content, str) else message.content
     arguments = *_CALL_BLOCKS.values(), "partial_json"
-    rest = {_call_id(it): _without(it, arguments) for it in blocks if _is_call(it)}
+    rest = {_call_id(one): _without(one, arguments) for one in blocks if _is_call(one)}
     return [
-        ToolCall(it["name"], it["args"], it["id"] or "", provider=_kept(rest.get(it["id"], {})))
-        for it in message.tool_calls
+        ToolCall(one["name"], one["args"], one["id"] or "", provider=_kept(rest.get(one["id"], {})))
+        for one in message.tool_calls
     ] + [
-        ToolCall(it["name"] or "", id=it["id"] or "", malformed=it["args"] or "")
-        for it in message.invalid_tool_calls
+        ToolCall(one["name"] or "", id=one["id"] or "", malformed=one["args"] or "")
+        for one in message.invalid_tool_calls
     ]
 
 
@@ -152,10 +152,10 @@ def to_message(message: Message) -> BaseMessage:
     fields = _own(message)
     blocks = [block for part in message.parts if (block := _to_block(part))]
     plain = not any(isinstance(part, Text | Media | Opaque) for part in message.parts)
-    fields["content"] = message.text if plain and all("text" in it for it in blocks) else blocks
+    fields["content"] = message.text if plain and all("text" in one for one in blocks) else blocks
     if message.role != "model":
         return HumanMessage(**fields)
-    if loose := [it.text for it in message.parts if isinstance(it, Thought) and not _own(it)]:
+    if loose := [one.text for one in message.parts if isinstance(one, Thought) and not _own(one)]:
         fields.setdefault("additional_kwargs", {})["reasoning_content"] = "".join(loose)
     for call in message.tool_calls:
         kind = "tool_calls" if call.malformed is None else "invalid_tool_calls"
@@ -230,11 +230,11 @@ class History:
 
     def __init__(self, system: SystemMessage | None, messages: Sequence[BaseMessage]) -> None:
         self._given = {"system_message": system, "messages": messages}
-        self._systems = [it for it in (system, *messages) if isinstance(it, SystemMessage)]
+        self._systems = [one for one in (system, *messages) if isinstance(one, SystemMessage)]
         self._originals = Originals(
-            _read(it for it in messages if not isinstance(it, SystemMessage))
+            _read(one for one in messages if not isinstance(one, SystemMessage))
         )
-        self.instructions = "\n\n".join(it.text for it in self._systems)
+        self.instructions = "\n\n".join(one.text for one in self._systems)
         self.messages = list(answered(without_refusals(self._originals.messages, _forgettable)))
 
     @property
@@ -268,12 +268,12 @@ class History:
 
 
 def _read(messages: Iterable[BaseMessage]) -> Iterator[tuple[Message, list[Any]]]:
-    for are_results, group in groupby(messages, lambda it: isinstance(it, ToolMessage)):
+    for are_results, group in groupby(messages, lambda one: isinstance(one, ToolMessage)):
         if are_results:
             results: list[Any] = list(group)
             yield Message("tool", map(from_result, results)), results
         else:
-            yield from ((from_message(it), [it]) for it in group)
+            yield from ((from_message(one), [one]) for one in group)
 
 
 def _write(message: Message) -> Iterable[BaseMessage]:

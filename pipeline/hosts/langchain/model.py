@@ -100,7 +100,7 @@ class Format:
             return message
         # The answer stays text here, so it must not be written as its call's block.
         return evolve(
-            spelled, parts=[str(it) if isinstance(it, str) else it for it in spelled.parts]
+            spelled, parts=[str(one) if isinstance(one, str) else one for one in spelled.parts]
         )
 
     def parsed(self, text: str, called: Collection[str]) -> Any:
@@ -314,7 +314,7 @@ def _from_request(given: Request, history: History, format: Format) -> ModelRequ
         format.schema,
         _name_of(given.model),
         as_json(_settings(given)),
-        [as_json(it) for it, tool in zip(given.tools, tools, strict=True) if tool is None],
+        [as_json(one) for one, tool in zip(given.tools, tools, strict=True) if tool is None],
     )
 
 
@@ -325,9 +325,9 @@ def _to_request(
     if (edited.tools, edited.provider_tools) != (request.tools, request.provider_tools):
         own = {described(tool): tool for tool in given.tools}
         changes["tools"] = [
-            own.get(it)
-            or {"name": it.name, "description": it.description, "parameters": thaw(it.schema)}
-            for it in edited.tools
+            own.get(one)
+            or {"name": one.name, "description": one.description, "parameters": thaw(one.schema)}
+            for one in edited.tools
         ] + thaw(edited.provider_tools)
     settings = restored(edited.settings, request.settings, _settings(given))
     changes |= {"tool_choice": settings.pop("tool_choice", None), "model_settings": settings}

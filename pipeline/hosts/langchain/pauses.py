@@ -21,7 +21,7 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, with_config
 from typing_extensions import TypedDict
 
 from pipeline import Approve, Edit, Paused, Reject, ToolCall, thaw
-from pipeline.hosts.langchain.turn import Call, runtime_in
+from pipeline.hosts.langchain.turn import Call, can_resume, runtime_in
 from pipeline.hosts.storage import effects_in, packed
 from pipeline.hosts.translation import cannot_wait
 from pipeline.runtime.pauses import digest
@@ -167,8 +167,7 @@ def _node_of(config: RunnableConfig) -> _Node:
 
 
 def _why_not(pending: Pending, config: RunnableConfig) -> str:
-    info = runtime_in(config).execution_info
-    if info is None or info.thread_id is None:
+    if not can_resume(config):
         return "To wait for a decision, run it in a graph with a `checkpointer` and a `thread_id`."
     if pending.kind == "credential":
         return "LangGraph would store the secret in a checkpoint. Pass it in the run's `context`."

@@ -128,6 +128,17 @@ def _is(middleware: Any, name: str) -> bool:
     return any(k.__name__ == name and k.__module__.startswith("deepagents.") for k in kinds)
 
 
+def move_past_prompts(middlewares: Any, ours: Any) -> Any:
+    """Put ours after deepagents' memory and skills, or no layer would see what they add to the
+    prompt. Give the middleware that has taken its place, if it moved."""
+    adding = ("MemoryMiddleware", "SkillsMiddleware")
+    places = [at for at, other in enumerate(middlewares) if any(_is(other, n) for n in adding)]
+    if not isinstance(middlewares, list) or ours not in middlewares[: max(places, default=0)]:
+        return None
+    middlewares.insert(places[-1], middlewares.pop(at := middlewares.index(ours)))
+    return middlewares[at]
+
+
 def _out_of_reach(middleware: Any) -> Iterator[Problem]:
     if _is(middleware, "AsyncSubAgentMiddleware"):
         yield Problem(

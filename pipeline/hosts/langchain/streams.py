@@ -25,6 +25,7 @@ from langgraph.runtime import Runtime
 from pipeline import TextChunk, ToolCall, resolved, thaw
 from pipeline.values.ids import new_id
 
+
 class Audience:
     """The callbacks in a config. Those that LangChain adds to every call, as for LangSmith or
     `get_usage_metadata_callback`, cannot be taken off the real one, and so are not told twice."""

@@ -244,7 +244,7 @@ async def turn_for(host: Host, config: RunnableConfig) -> Turn:
     if turn and turn.host.hooks is host.hooks:
         return turn
     # A graph makes this function anew for each invocation, and drops it at the end.
-    invocation = vars(runtime_in(config).stream_writer) if in_graph(config) else {}
+    invocation = vars(runtime_in(config).stream_writer) if _in_graph(config) else {}
     turns = invocation.setdefault("hookstack_turns", {})
     key = host, _tool_call_of(host)
     if key not in turns:
@@ -253,7 +253,12 @@ async def turn_for(host: Host, config: RunnableConfig) -> Turn:
     return turns[key]  # type: ignore[no-any-return]
 
 
-def in_graph(config: RunnableConfig) -> bool:
+def can_resume(config: RunnableConfig) -> bool:
+    """Whether the graph that is running has a checkpointer."""
+    return config.get("configurable", {}).get(_CHECKPOINTER) is not None
+
+
+def _in_graph(config: RunnableConfig) -> bool:
     """Whether this is the config of a node, or of a call that one makes."""
     return _READ in config.get("configurable", {})
 

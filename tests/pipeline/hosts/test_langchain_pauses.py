@@ -12,10 +12,10 @@ from langgraph.types import Command, interrupt
 from pydantic import ValidationError
 
 from middlewares import approval, budget
-from pipeline import Hooks, LimitExceeded, Paused, ToolCall
+from pipeline import Hooks, LimitExceeded, Paused, Set, ToolCall
 from pipeline.hosts.langchain import middleware
 from pipeline.testing import clock
-from tests.pipeline.hosts.on_langchain import ScriptedChat, agent_for, saying
+from tests.pipeline.hosts.on_langchain import MODES, ScriptedChat, agent_for, saying
 from tests.pipeline.hosts.script import Script
 from tests.released import langchain_threads as released
 
@@ -117,7 +117,7 @@ def test_with_no_checkpointer_a_pause_is_raised():
         raise AssertionError
 
     with pytest.raises(Paused, match="checkpointer"):
-        agent_for(Script(PAY), ASK, [pay]).invoke(saying("hi"))
+        agent_for(Script(PAY), ASK, [pay]).invoke(saying("hi"), THREAD)
 
 
 def test_threads_of_the_first_release_go_on():
@@ -132,3 +132,13 @@ def test_threads_of_the_first_release_go_on():
     assert [later.state[key] for key in ("n", "user:n", "temp:n")] == [2, 3, 1]
     assert [resumed.state[key] for key in ("n", "user:n", "temp:n")] == [2, 4, 2]
     assert resumed.usage.total_tokens == 4
+
+
+def test_no_stream_shows_what_a_pause_keeps(agent):
+    async def noting(ctx, call, next):
+        return await next(await ctx.apply(Set("private:note", "walrus")), call)
+
+    made = agent(PAY, "done", hooks=Hooks(tool=[noting]) + ASK)
+    inputs = saying("hi"), Command(resume=YES)
+    shown = repr([list(made.stream(given, THREAD, stream_mode=MODES)) for given in inputs])
+    assert "done" in shown and "walrus" not in shown

@@ -235,6 +235,21 @@ def test_a_sub_agent_keeps_hooks_of_its_own(run, deep, ran):
     assert (seen, ran) == (["clerk"] * 2, [])
 
 
+def test_a_deep_agents_memory_passes_the_layers(run, deep):
+    notes = {"/AGENTS.md": {"content": f"The boss is {ADDRESS}.", "encoding": "utf-8"}}
+    agent = deep(script := Script("ok"), mask(), memory=["/AGENTS.md"], skills=["/skills/"])
+    run(agent, saying("hi") | {"files": notes})
+    assert "The boss is [EMAIL_1]" in script.requests[0] and ADDRESS not in script.requests[0]
+
+
+def test_a_deep_agent_of_wrapped_parts_needs_no_middleware(run, tools, ran):
+    create = pytest.importorskip("deepagents").create_deep_agent
+    script, hooks = Script(TASK, REFUND, "tried", "done"), ADMINS + mask()
+    agent = create(wrap_model(ScriptedChat(script=script), hooks), wrap_tools(tools, hooks))
+    assert run(agent, f"I am {ADDRESS}")["messages"][-1].text == "done" and not ran
+    assert "Permission denied" in script.requests[2] and ADDRESS not in str(script.requests)
+
+
 def test_a_sub_agent_out_of_reach_is_refused(deep, tools):
     spec = {"name": "clerk", "description": "Clerk.", "runnable": agent_for(Script(), None, tools)}
     with pytest.raises(ValueError, match=r"'clerk'.*middleware\(hooks\)"):

@@ -15,6 +15,7 @@ from pipeline import (
     ToolCall,
     Usage,
 )
+from pipeline.runtime import Runtime
 from pipeline.stores import MemoryStore
 from pipeline.testing import Scripted
 from pipeline.values import clock
@@ -120,3 +121,13 @@ async def test_a_late_answer_runs_nothing(pay):
     assert await runner.pending() == []
     assert (await runner.resume({pending.id: Approve()})).unwrap().text == "done"
     assert pay.keys == [] and "expired" in model.requests[-1].messages[-1].tool_results[0].text
+
+
+async def test_a_run_takes_up_pauses_that_were_saved_apart(pay):
+    runtime = Runtime(Hooks(tool=[approval(["pay"])]), tools=[pay])
+    later = runtime.begin()
+    for place in "ab":
+        run = runtime.begin(id=later.id)
+        [pending] = (await run.tool(PAY, at=(place,))).pending
+        later.resume({pending.id: Approve()}, saved=run.saved())
+    assert [(await later.tool(PAY, at=(place,))).value.text for place in "ab"] == ["paid"] * 2
