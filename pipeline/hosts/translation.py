@@ -233,7 +233,7 @@ class _Handler(Generic[T]):
         if signal := self._signal or (cause if isinstance(cause, self._signals) else None):
             run.decide(outcome.site.path, *outcome.site.decisions)  # They hold when it comes again.
             raise signal
-        if cause and failure in self._errors:
+        if cause is not None and failure in self._errors:
             raise cause  # No layer dealt with it, so it goes on as it would have.
         for given, native in reversed(self._attempts):
             if given is result or (given == result and _text_data(given) == _text_data(result)):

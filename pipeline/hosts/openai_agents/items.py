@@ -39,7 +39,8 @@ class Reader(responses.Answer):
 
     def parts(self, item: Json, kept: Json, cut: bool = False) -> list[Part]:
         """One item. Anything that is not text, a thought or a call goes back as it came."""
-        if item["type"] not in ("message", "reasoning", "function_call", "custom_tool_call"):
+        is_custom = item["type"] == "custom_tool_call" and "input" in item
+        if not is_custom and item["type"] not in ("message", "reasoning", "function_call"):
             return [Opaque({SERVER: item})]
         extras = {name: item[name] for name in ("provider_data", "caller") if item.get(name)}
         return super().parts(item, kept | extras, cut)
@@ -112,7 +113,9 @@ class History:
 
 def _data(text: str) -> Any:
     """The SDK keeps a dict or a list as its `str`. Layers see the data, if that loses nothing."""
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, HookError):
+    if "\\/" in text:  # It is JSON, and Python would warn of that escape.
+        return text
+    with suppress(Exception):  # The parser has many ways to say that it is only text.
         value = freeze(literal_eval(text))
         if str(thaw(value)) == text:
             return value

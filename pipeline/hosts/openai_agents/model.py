@@ -64,9 +64,6 @@ class HookedModel:
     def __class__(self) -> Any:  # The SDK checks some settings by the kind of model.
         return type(self._model)
 
-    def _reports_dispatch(self, *, stream: bool) -> bool:
-        return False  # A layer may answer for it.
-
     async def get_response(self, *args: Any, **given: Any) -> Any:
         """The response that left the stack."""
         return await self._ask(dict(zip(_PARAMETERS, args, strict=False), **given), None)
@@ -103,7 +100,10 @@ class HookedModel:
         within = visit.within(hooked, request.messages, visit.context, send)
         at = (*visit.at, turn.host.run.model_calls)
         about = _about(model, given)
+        dispatched = sdk.hand_on_dispatch(self, model)
         result, native, untouched = await turn.host.model(request, real, within, about=about, at=at)
+        if not untouched:  # A layer may have answered for the model.
+            dispatched()
         if isinstance(result, Success):
             response = result.unwrap() if untouched else fit_for_history(result.unwrap())
             turn.histories[visit.at] = (*request.messages, response.message)
@@ -319,6 +319,8 @@ async def _streamed(
     stream = model.stream_response(**given)
     try:
         async for event in stream:
+            if not hasattr(event, "type"):
+                continue
             if event.type in ("error", "response.error"):
                 return Failure(reported(None, dumped(event))), Native(event, [])
             ending = event if event.type in ENDS else ending

@@ -16,6 +16,7 @@ from agents import (
     AgentsException,
     FunctionTool,
     Handoff,
+    ModelBehaviorError,
     RunContextWrapper,
     RunState,
     run_state,
@@ -24,6 +25,7 @@ from agents import (
 from agents import agent_tool_state as nested
 from agents.items import ToolApprovalItem
 from agents.mcp.util import MCPUtil, _MCPPolicyInvoker
+from agents.models._run_context import defer_model_dispatch, take_model_dispatch
 from agents.run import AgentRunner
 from agents.run_internal import run_loop, tool_execution
 from agents.run_internal.run_steps import NextStepInterruption
@@ -109,6 +111,15 @@ def resumed(state: RunState[Any, Any]) -> tuple[Any, Any]:
     return state._context, state._current_agent
 
 
+def hand_on_dispatch(hooked: Any, model: Any) -> Callable[[], None]:
+    """Let `model` report that a request went out. What this gives reports it, if it has not."""
+    report = take_model_dispatch(hooked)
+    if report is None:
+        return lambda: None
+    defer_model_dispatch(model, report)
+    return lambda: (take_model_dispatch(model) or (lambda: None))()
+
+
 def usage_of(error: Exception) -> Any:
     """What was spent on a response that the SDK raised for."""
     return getattr(error, "_terminal_usage", None)
@@ -147,6 +158,24 @@ def parameters_of(plain: FunctionTool) -> Any:
     if not hasattr(invoke, "__agents_prepare_arguments__"):
         return None
     return getclosurevars(invoke).nonlocals["schema"].params_pydantic_model  # type: ignore[arg-type]
+
+
+def drops_nulls(plain: FunctionTool) -> bool:
+    """Whether it is an MCP tool made strict. Its schema then requires what its calls leave out."""
+    return plain.strict_json_schema and plain._mcp_server_ref is not None
+
+
+async def own_complaint(plain: FunctionTool, context: ToolContext[Any], ours: str) -> str:
+    """What the model is told of invalid arguments. A tool may have its own words, or raise."""
+    if tool.resolve_function_tool_failure_error_function(plain) is tool.default_tool_error_function:
+        return ours
+    error = ModelBehaviorError(f"Invalid JSON input for tool {plain.name}")
+    said = await tool.maybe_invoke_function_tool_failure_error_function(
+        function_tool=plain, context=context, error=error
+    )
+    if said is None:
+        raise error
+    return said
 
 
 def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> FunctionTool:

@@ -43,6 +43,7 @@ from pipeline.hosts.openai_agents import sdk
 from pipeline.hosts.openai_agents.items import SERVER, result_of
 from pipeline.hosts.openai_agents.turn import Call, Visit, current, hooked_of, inside
 from pipeline.hosts.translation import Declared, arguments, cannot_wait, restored
+from pipeline.runtime.arguments import mended, settle
 from pipeline.values.pauses import Decision, Path
 
 _HOSTED: dict[type, str] = {
@@ -124,6 +125,15 @@ class _Typed(Declared):
         return parsed.model_dump(mode="json", by_alias=True, fallback=str, warnings=False), {}
 
 
+class _Unchecked(Declared):
+    """The handler of a tool whose server alone can check its arguments."""
+
+    def prepare(self, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+        schema = self.native.params_json_schema
+        filled = mended(given, schema, schema, fill=True)
+        return {key: it for key, it in filled.items() if key in given or it is not None}, {}
+
+
 class HookedInvoker(sdk.Invoker):
     """The `on_invoke_tool` of `tool`."""
 
@@ -135,7 +145,8 @@ class HookedInvoker(sdk.Invoker):
     def declared(self) -> Tool:
         """As layers see it."""
         tool = self.tool
-        handler = _Typed(tool) if sdk.parameters_of(self.plain) else Declared(tool)
+        kind = _Unchecked if sdk.drops_nulls(self.plain) else Declared
+        handler = _Typed(tool) if sdk.parameters_of(self.plain) else kind(tool)
         return Tool(tool.name, tool.description, tool.params_json_schema, handler)
 
     @cached_property
@@ -204,6 +215,10 @@ class HookedInvoker(sdk.Invoker):
             sdk.forget_interruption(context)
         if result.is_error:  # The SDK's item does not say so.
             turn.host.notes["failed"] = [*turn.host.notes.get("failed", ()), asked.id]
+            problem = settle(asked, known).problem
+            if problem and problem.message == result.value:
+                told = await sdk.own_complaint(self.plain, context, problem.message)
+                result = evolve(result, value=told)
         if untouched and not _media_in(native):
             return native
         sdk.replace_result(context, is_error=result.is_error)
@@ -258,7 +273,8 @@ async def _check_again(plain: FunctionTool, context: ToolContext[Any], *, is_dec
     id, asks = context.tool_call_id, plain.needs_approval
     if not callable(asks) or is_decided or context.is_tool_approved(plain.name, id):
         return
-    if await resolved(asks(context, json.loads(context.tool_arguments), id)):
+    answer: Any = asks(context, json.loads(context.tool_arguments), id)
+    if await resolved(answer):
         raise Denied("A policy changed this call into one that needs approval.")
 
 
@@ -281,7 +297,7 @@ def _read(value: Any) -> ToolResult:
         return evolve(_read(rest), media=media)
     output = ItemHelpers.tool_call_output_item(_UNNAMED, value)["output"]
     if isinstance(output, str):
-        with suppress(TypeError):
+        with suppress(TypeError, HookError):
             return ToolResult(value)
     return result_of(output)
 

@@ -357,14 +357,15 @@ def look() -> str:
     return f"bob@example.com, call {len(calls)}"
 
 @server.tool()
-def pay(to: str) -> str:
+def pay(to: str, times: int = 1) -> str:
     return f"paid {to}"
 
 server.run()
 """
 
 
-async def test_an_mcp_server_s_tools_pass_the_stack():
+@pytest.mark.parametrize("strict", [False, True])
+async def test_an_mcp_server_s_tools_pass_the_stack(strict):
     pytest.importorskip("mcp.server.mcpserver")
     look = ToolCall("look")
     script = Script(look, look, look, PAY, "done")
@@ -372,7 +373,12 @@ async def test_an_mcp_server_s_tools_pass_the_stack():
         {"command": sys.executable, "args": ["-c", SERVER]}, client_session_timeout_seconds=60
     ) as server:
         hooks = APPROVAL + Hooks(tool=[redact(), cache(["look"])])
-        agent = wrap(agent_of(script, mcp_servers=[server]), hooks)
+        agent = wrap(
+            agent_of(
+                script, mcp_servers=[server], mcp_config={"convert_schemas_to_strict": strict}
+            ),
+            hooks,
+        )
         state = await stored(agent, await Runner.run(agent, "hi"))
         decide(state, *state.get_interruptions(), Edit({"to": "bea"}))
         assert (await Runner.run(agent, state)).final_output == "done"
@@ -407,6 +413,21 @@ async def test_a_tool_s_exception_is_a_tool_error_whose_text_is_redacted():
     failure = results[0].failure()
     assert isinstance(failure, ToolError) and isinstance(failure.cause, OSError)
     assert "Failed: [EMAIL REDACTED]" in script.requests[1]
+
+
+async def test_a_tool_s_own_policy_for_invalid_arguments_holds():
+    def book(nights: int) -> str:
+        return "booked"
+
+    async def run(on_failure):
+        tools = [function_tool(book, failure_error_function=on_failure)]
+        script = Script(ToolCall("book", {"nights": "many"}), "sorry")
+        await Runner.run(wrap(agent_of(script, tools=tools), Hooks(tool=[passing])), "hi")
+        return script.requests[1]
+
+    assert "Count them." in await run(lambda context, error: "Count them.")
+    with pytest.raises(agents.ModelBehaviorError):
+        await run(None)
 
 
 async def test_a_tool_s_timeout_is_retried():
