@@ -175,7 +175,10 @@ async def _get_all_tools(self: Any, run_context: RunContextWrapper[Any]) -> list
     hooked = self.hookstack
     found = await _plain_kind(self).get_all_tools(self, run_context)
     refuse(_out_of_reach(found), hooked.runtime.waived)
-    tools = [_reached(tool, hooked) for tool in found]
+    # The SDK knows a paused tool again by its identity, so each keeps the copy that it was given.
+    known = vars(self).get("_hookstack_tools", {})
+    tools = [_reached(known.get(id(tool), (tool,))[-1], hooked) for tool in found]
+    self._hookstack_tools = {id(pair[0]): pair for pair in zip(found, tools, strict=True)}
     if not all(_is_covered(handoff, hooked.wraps) for handoff in self.handoffs):
         self.handoffs = [_reached(handoff, hooked) for handoff in self.handoffs]
     visit, _ = current()
