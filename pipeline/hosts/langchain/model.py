@@ -153,7 +153,7 @@ async def respond(
 ) -> tuple[Response, HookError | None]:
     """The response that left the stack, and the block if it is a refusal."""
     history, format = History(given.system_message, given.messages), Format(given.response_format)
-    request, answers = _from_request(given, history, format), []
+    request = _from_request(given, history, format)
     if turn.host.hooks.tool:
         refuse(_own_tools(given), turn.host.hooks.waive)
 
@@ -163,8 +163,7 @@ async def respond(
                 raise Crashed(f"LangChain cannot follow a layer's edit of `request.{name}`.")
         with _tapped(ctx, told) as tap:
             native = await ask(ctx, _to_request(edited, request, given, history), [tap] * streaming)
-        answers.append(outcome := _from_response(native, format))
-        return outcome, native
+        return _from_response(native, format), native
 
     with turn.calling():
         question = latest_question(request.messages)
@@ -183,15 +182,9 @@ async def respond(
             return _without_unjudged(native) if turn.host.hooks.model else native, None
         block = outcome.failure()
         return lc.ModelResponse([refusal(block.message, turn.calls.forgettable)]), block
-    if native and untouched and _data_of(outcome) in map(_data_of, answers):
+    if native and untouched:
         return native, None
     return _to_response(outcome.unwrap(), native, format, told.id), None
-
-
-def _data_of(outcome: Outcome[ModelResponse]) -> Any:
-    """Two texts are equal whatever their provider's data, but dropping that is an edit."""
-    parts = outcome.unwrap().message.parts if isinstance(outcome, Success) else ()
-    return [getattr(part, "provider", None) for part in parts]
 
 
 def _without_unjudged(native: Response) -> Response:

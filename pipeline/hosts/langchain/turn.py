@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import copy
 from functools import cached_property
 from typing import Annotated, Any, NotRequired, Self
 
-from attrs import Factory, define, fields_dict, frozen
+from attrs import Factory, asdict, define, fields_dict, frozen
 from langchain.agents.middleware.types import AgentState, PrivateStateAttr
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
@@ -199,8 +198,8 @@ class Turn:
         """What has changed since the last one, as an update of the graph's state."""
         notes = dict(self.calls.notes)
         if not self.caller:
-            saved = self.run.saved()
-            known = {"id": saved["id"], "refusals": saved["refusals"], **saved["usage"]}
+            refusals = [asdict(verdict) for verdict in self.run.refusals]
+            known = {"id": self.run.id, "refusals": refusals, **asdict(self.run.usage)}
             notes |= {name: value for name, value in known.items() if value}
         changes: list[Effect] = [Delete(NOTE + key) for key in self._noted if key not in notes]
         changes += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
@@ -339,9 +338,9 @@ class _Channel(LastValue[Any]):
     string, as LangGraph loads only the types on its list, and gives any other back as plain too.
     """
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, value: SecretStr | None = None) -> None:
         super().__init__(Any, CHANNEL)
-        self.host, self.value = host, _sealed(_Live(host, None, []))
+        self.host, self.value = host, value or _sealed(_Live(host, None, []))
 
     def update(self, values: Sequence[Any]) -> bool:
         if not values:
@@ -355,16 +354,14 @@ class _Channel(LastValue[Any]):
         return True
 
     def copy(self) -> Self:
-        return copy(self)
+        return type(self)(self.host, self.value)
 
     def checkpoint(self) -> Any:
         return self.value.get_secret_value()
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
-        loaded = type(self)(self.host)
-        if isinstance(checkpoint, str):
-            loaded.value = _sealed(_Live(self.host, None, effects_in(checkpoint)))
-        return loaded
+        effects = effects_in(checkpoint) if isinstance(checkpoint, str) else []
+        return type(self)(self.host, _sealed(_Live(self.host, None, effects)))
 
 
 def state_schema(host: Host) -> Any:
