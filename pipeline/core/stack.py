@@ -60,7 +60,7 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
             """The handler, behind the policies again if a layer has changed the call."""
             last: Handler[Any, R] = innermost(call, ToolCall, name_of(handler))
             policies = edited(self, lambda it: None if it.parts or "policy" in it.roles else ())
-            again = chain(policies, last, ToolCall)
+            again: Handler[Any, R] = chain(policies, last, ToolCall)
 
             async def final(ctx: Context, made: ToolCall) -> Outcome[R]:
                 return await (last if made is asked else again)(ctx, made)
