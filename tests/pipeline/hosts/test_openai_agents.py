@@ -540,7 +540,7 @@ async def test_another_process_resumes_and_layers_learn_who_decided(pay, paid, d
 
 
 @pytest.mark.parametrize("through_a_string", [False, True])
-@pytest.mark.parametrize("way", ["handoff", "tool", "tool of a plain agent"])
+@pytest.mark.parametrize("way", ["handoff", "tool", "tool of a clone", "tool of a plain agent"])
 async def test_a_pause_in_another_agent(how, pay, paid, way, through_a_string):
     opening = ToolCall("transfer_to_b") if way == "handoff" else ASK
     script = Script(opening, [ToolCall("pay", {"to": "cal"}), PAY], *["done"] * 2)
@@ -550,6 +550,8 @@ async def test_a_pause_in_another_agent(how, pay, paid, way, through_a_string):
         agent = wrap(agent_of(script, handoffs=[other]), hooks)
     elif way == "tool":
         agent = wrap(agent_of(script, tools=[other.as_tool("ask", "")]), hooks)
+    elif way == "tool of a clone":
+        agent = wrap(agent_of(script), hooks).clone(tools=[other.as_tool("ask", "")])
     else:
         agent = agent_of(script, tools=[wrap(other, hooks).as_tool("ask", "")])
     result, _ = await seen(agent, "hi", **how)
