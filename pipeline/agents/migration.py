@@ -1,7 +1,6 @@
 """Reads a pause that 0.1.0 wrote. It kept in its journal and its state what is now in `saved`."""
 
 import json
-from hashlib import sha256
 from typing import Any
 
 from pipeline.runtime.pauses import PausedCall
@@ -62,5 +61,7 @@ def _call(
 
 
 def _digest(*values: object) -> str:
+    from hashlib import sha256
+
     text = json.dumps(values, ensure_ascii=False, sort_keys=True)
     return sha256(text.encode("utf-8", "surrogatepass")).hexdigest()

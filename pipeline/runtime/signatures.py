@@ -14,7 +14,6 @@ from functools import partial
 from math import inf, isfinite, isnan, nan, nextafter
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
-import docstring_parser
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -92,8 +91,8 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx", terse: bool = F
     declared = inspect.signature(fn).parameters
     bound = fn.keywords if isinstance(fn, partial) else {}
     original = inspect.unwrap(fn.func if isinstance(fn, partial) else fn)
-    doc = docstring_parser.parse(text := inspect.getdoc(original) or "")
-    notes = {param.arg_name: param.description for param in doc.params}
+    text = inspect.getdoc(original) or ""
+    summary, notes = _parsed(text)
     parameters = [p for p in declared.values() if p.name != context and p.name not in bound]
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     parameters = [p for p in parameters if p.kind is not p.VAR_KEYWORD]
@@ -145,7 +144,7 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx", terse: bool = F
             typed |= {key: it for key, it in parsed.model_extra.items() if key not in reserved}
         return _shown(typed, given), typed
 
-    description = (doc.description or "").strip() if terse else _description(text, doc)
+    description = summary if terse else _description(text, notes)
     return Signature(description, schema, prepare, context in declared)
 
 
@@ -162,9 +161,19 @@ def _guidance(hint: Any, default: object, note: str | None) -> str:
     return " ".join(dict.fromkeys(text for text in texts if text and isinstance(text, str)))
 
 
-def _description(text: str, doc: docstring_parser.Docstring) -> str:
+def _parsed(docstring: str) -> tuple[str, dict[str, str | None]]:
+    """A docstring's opening text, and what it says of each parameter."""
+    if "\n" not in docstring and ":" not in docstring:
+        return docstring.strip(), {}
+    import docstring_parser
+
+    doc = docstring_parser.parse(docstring)
+    return (doc.description or "").strip(), {it.arg_name: it.description for it in doc.params}
+
+
+def _description(text: str, notes: Mapping[str, object]) -> str:
     """The docstring without what it says of the parameters, which goes in the schema."""
-    if doc.params:
+    if notes:
         text = _PARAMETERS.sub("", text + "\n")
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 

@@ -24,17 +24,8 @@ async def timer(name: str, **scenario: int):
     return seconds
 
 
-async def chunk_timer(name: str):
-    long, short = await timer(name, chunks=CHUNKS), await timer(name, chunks=1)
-
-    async def seconds() -> float:
-        return (await long() - await short()) / (CHUNKS - 1)
-
-    return seconds
-
-
-async def in_process(peer: str, make, **scenario: int) -> list[float]:
-    theirs, ours = await make(peer, **scenario), await make("hookstack", **scenario)
+async def in_process(peer: str, **scenario: int) -> list[float]:
+    theirs, ours = await timer(peer, **scenario), await timer("hookstack", **scenario)
     return [await theirs() / await ours() for _ in range(PAIRS)]
 
 
@@ -48,16 +39,15 @@ def report(title: str, target: str, ratios: list[float]) -> None:
 
 
 async def main() -> None:
-    turns = await in_process("agent_framework", timer)
-    report("turn: agent_framework / hookstack", "≥ 8", turns)
-    long = await in_process("openai_agents", timer, history=1000)
-    report("1,000 messages: openai_agents / hookstack", "≥ 30", long)
-    for peer in ("openai_agents", "strands"):
-        report(f"chunk: {peer} / hookstack", "≥ 8", await in_process(peer, chunk_timer))
+    report("turn: agent_framework / hookstack", "≥ 10", await in_process("agent_framework"))
+    long = await in_process("openai_agents", history=1000)
+    report("1,000 messages: openai_agents / hookstack", "≥ 80", long)
+    streamed = await in_process("openai_agents", chunks=CHUNKS)
+    report("1,000 chunks: openai_agents / hookstack", "≥ 10", streamed)
     crowd = fresh("hookstack", "bare", "wall_s", "concurrent", 1000)
     report("1,000 concurrent turns: hookstack / bare", "≤ 2.5", crowd)
-    imports = fresh("agent_framework", "hookstack", "import_ms", "start")
-    report("import: agent_framework / hookstack", "≥ 1.4", imports)
+    starts = fresh("hookstack", "agent_framework", "first_turn_ms", "start")
+    report("import and first turn: hookstack / agent_framework", "≤ 1.1", starts)
 
 
 if __name__ == "__main__":
