@@ -36,6 +36,10 @@ class HookError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), _fields(self))
 
+    def add_note(self, note: str) -> None:
+        """As on any exception. Frameworks add notes, which attrs before 24.3 would refuse."""
+        object.__setattr__(self, "__notes__", [*getattr(self, "__notes__", ()), note])
+
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields changed. Unlike `evolve`, it suits a subclass's `__init__`."""
         return _rebuilt(type(self), _fields(self) | changes).with_traceback(self.__traceback__)
