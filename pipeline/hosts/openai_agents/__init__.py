@@ -243,12 +243,24 @@ def _run_streamed(plain: Any, agent: Any, input: Any, options: dict[str, Any]) -
 
 def _get_model(plain: Any, agent: Any, config: Any) -> Any:
     model, hooked, (visit, _) = plain(agent, config), hooked_of(agent), current()
+    if visit:
+        visit.spent = None
     if hooked is None:
         return model
     if visit is None:
         raise RuntimeError("A wrapped agent needs the SDK's own `Runner`. Nothing was run.")
-    visit.hooked = hooked
-    return visit.models.setdefault((id(model), id(hooked)), HookedModel(model, hooked, visit))
+    visit.hooked, kind = hooked, sdk.with_checks_of(model, HookedModel)
+    return visit.models.setdefault((id(model), id(hooked)), kind(model, hooked, visit))
 
 
-sdk.intercept(_run, _run_streamed, _get_model, note_mcp_result)
+def _take_spent() -> Any:
+    """The usage of a call that was interrupted while its response was in the stack."""
+    visit, _ = current()
+    if visit is None:
+        return None
+    spent, visit.spent = visit.spent, None
+    return spent
+
+
+sdk.intercept(_run, _run_streamed, _get_model, note_mcp_result, _plain_kind)
+sdk.report_interrupted(_take_spent)

@@ -1,5 +1,6 @@
 """The SDK's model call, through the model stack."""
 
+import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Iterator, Mapping
 from copy import copy
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import agents
 from agents import FunctionTool, Handoff, ModelSettings
+from attrs import evolve
 from pydantic_core import to_jsonable_python
 from returns.result import Failure, Success
 
@@ -16,9 +18,11 @@ from pipeline import (
     Context,
     Crashed,
     HookError,
+    Message,
     ModelError,
     ModelRequest,
     ModelResponse,
+    Opaque,
     Outcome,
     TextChunk,
     Tool,
@@ -29,10 +33,9 @@ from pipeline.formats.errors import WITHHELD, broken_off, reported
 from pipeline.formats.history import fingerprint
 from pipeline.hosts.openai_agents import sdk
 from pipeline.hosts.openai_agents.items import History, Reader, dumped, output_of, refusal_of
-from pipeline.hosts.openai_agents.streams import COMPLETED, ENDS, INCOMPLETE, Relay, Unheld
+from pipeline.hosts.openai_agents.streams import COMPLETED, ENDS, INCOMPLETE, Relay, Stream, Unheld
 from pipeline.hosts.openai_agents.tools import declared, hosted_kind
 from pipeline.hosts.openai_agents.turn import Hooked, Visit, inside
-from pipeline.hosts.streams import relayed
 from pipeline.hosts.translation import Declared, ModelInfo, restored
 from pipeline.runtime import Problem, refuse
 from pipeline.runtime.models import fit_for_history
@@ -72,9 +75,10 @@ class HookedModel:
         """Its events."""
         given |= zip(_PARAMETERS, args, strict=False)
         kind = Relay if self._hooked.stacks.hooks.model else Unheld
-        return relayed(lambda emit: self._ask(given, kind(emit)), str)
+        return Stream(lambda stream: self._ask(given, kind(stream)))
 
     async def _ask(self, given: dict[str, Any], relay: Relay | None) -> Any:
+        self._visit.spent = None
         try:
             with inside(None):
                 return await self._through(given, relay)
@@ -93,8 +97,8 @@ class HookedModel:
         async def real(ctx: Context, edited: ModelRequest) -> tuple[Outcome[Any], Native]:
             chosen = model if edited.model == request.model else _renamed(model, edited.model)
             if relay:
-                return await _streamed(ctx, chosen, asked.theirs(edited), relay)
-            return await _whole(chosen, asked.theirs(edited))
+                return await _streamed(ctx, chosen, asked.theirs(edited), relay, visit)
+            return await _whole(chosen, asked.theirs(edited), visit)
 
         send = relay.send if relay else None
         within = visit.within(hooked, request.messages, visit.context, send)
@@ -124,6 +128,7 @@ class HookedModel:
             # The last event must not tell of a failure that a layer has dealt with.
             is_cut = isinstance(result, Success) and result.unwrap().finish_reason == "length"
             fits = untouched or (whole and whole.type == (INCOMPLETE if is_cut else COMPLETED))
+            fits = fits or (isinstance(result, Success) and sdk.is_checkpoint(whole))
             return await relay.replace(output, request.model, whole if fits else None)
         if isinstance(whole, Exception) and untouched:
             raise whole
@@ -300,48 +305,61 @@ def _about(model: Any, given: Mapping[str, Any]) -> ModelInfo:
 # Responses
 
 
-async def _whole(model: Any, given: dict[str, Any]) -> tuple[Outcome[ModelResponse], Native]:
+async def _whole(
+    model: Any, given: dict[str, Any], visit: Visit
+) -> tuple[Outcome[ModelResponse], Native]:
     try:
         whole = await model.get_response(**given)
     except agents.ModelBehaviorError as error:  # It is all that is left of an unfinished response.
         failure: HookError = ModelError("The model's answer was unfinished or malformed.")
         if "content_filter" in str(error):
             failure = Blocked(WITHHELD, reason="content_filter")
-        return Failure(failure.replace(usage=_usage(sdk.usage_of(error)))), Native(error, [])
-    return _read(whole.output, _usage(whole.usage), {}), Native(whole, whole.output)
+        visit.spent = sdk.usage_of(error)
+        return Failure(failure.replace(usage=_usage(visit.spent))), Native(error, [])
+    visit.spent = whole.usage
+    return _read(whole, whole.output, _usage(whole.usage), {}), Native(whole, whole.output)
 
 
 async def _streamed(
-    ctx: Context, model: Any, given: dict[str, Any], relay: Relay
+    ctx: Context, model: Any, given: dict[str, Any], relay: Relay, visit: Visit
 ) -> tuple[Outcome[ModelResponse], Native]:
     relay.restart()
     done, ending = [], None
-    stream = model.stream_response(**given)
+    stream, is_over = model.stream_response(**given), False
     try:
         async for event in stream:
+            if getattr(event, "type", "") in ENDS:
+                ending, visit.spent = event, sdk.usage_of(event)
+            if relay.stream.is_stopped:  # The model has swallowed the cancellation.
+                raise asyncio.CancelledError
             if not hasattr(event, "type"):
                 continue
             if event.type in ("error", "response.error"):
                 return Failure(reported(None, dumped(event))), Native(event, [])
-            ending = event if event.type in ENDS else ending
             done += [event.item] if event.type == "response.output_item.done" else []
             await relay.take(ctx, event)
-    except agents.ModelBehaviorError:
+        is_over = True
+    except agents.ModelBehaviorError as error:
+        is_over, visit.spent = True, sdk.usage_of(error) or visit.spent
         if ending is None or ending.type == COMPLETED:  # Or else the runner raises for that event.
             raise
     finally:
-        if hasattr(stream, "aclose"):
-            await stream.aclose()
+        if is_over:  # Its outcome must not wait for its cleanup.
+            relay.stream.cleanup.push_async_callback(sdk.close, stream)
+        else:
+            await sdk.close(stream)
     if ending is None:
         return Failure(broken_off()), Native(None, [])
     response = ending.response
     output = response.output or done
     about = response.model_dump(include={"error", "incomplete_details", "model"}, warnings=False)
     about["status"] = ending.type.removeprefix("response.")
-    return _read(output, _usage(response.usage), about), Native(ending, output)
+    return _read(ending, output, _usage(response.usage), about), Native(ending, output)
 
 
-def _read(output: list[Any], usage: Usage, about: dict[str, Any]) -> Outcome[ModelResponse]:
+def _read(
+    whole: Any, output: list[Any], usage: Usage, about: dict[str, Any]
+) -> Outcome[ModelResponse]:
     items = list(map(dumped, output))
     if not about and any(item.get("status") == "incomplete" for item in items):
         about = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -352,6 +370,9 @@ def _read(output: list[Any], usage: Usage, about: dict[str, Any]) -> Outcome[Mod
         response = reader.response(streamed=False)
     except HookError as failure:
         return Failure(failure.replace(usage=usage))
+    if sdk.is_checkpoint(whole):  # It is no answer to cache, and no empty one to retry.
+        message = response.message if response.message.parts else Message("model", [Opaque({})])
+        return Success(evolve(response, message=message, finish_reason="checkpoint"))
     if not response.message.parts:
         return Failure(ModelError("The model gave an empty answer.", retryable=True, usage=usage))
     return Success(response)

@@ -1,6 +1,6 @@
 """All that this host needs of the SDK and that the SDK does not offer. The extra pins its version.
 
-An agent is told nothing of its run's session or `RunConfig`, whose model replaces its own. So five
+An agent is told nothing of its run's session or `RunConfig`, whose model replaces its own. So eight
 of the SDK's functions are intercepted. For an agent that is not wrapped, they do as they did.
 """
 
@@ -19,29 +19,37 @@ from agents import (
     ModelBehaviorError,
     RunContextWrapper,
     RunState,
+    _debug,
     run_state,
     tool,
 )
 from agents import agent_tool_state as nested
+from agents._function_tool_arguments import PreparedFunctionArguments
+from agents.exceptions import _mark_error_data_redacted
 from agents.items import ToolApprovalItem
 from agents.mcp.util import MCPUtil, _MCPPolicyInvoker
 from agents.models._run_context import defer_model_dispatch, take_model_dispatch
 from agents.run import AgentRunner
-from agents.run_internal import run_loop, tool_execution
+from agents.run_internal import model_retry, run_loop, tool_execution
+from agents.run_internal.run_cancellation import _tool_producer
 from agents.run_internal.run_steps import NextStepInterruption
 from agents.tool_context import ToolContext
 from attrs import fields
+from pydantic import ValidationError
 
 from pipeline import HookError
 
 _NO_AGENT = Agent[Any]("hookstack")  # A layer's interruption names it, and it never runs.
 
+usage_of = model_retry._stream_result_usage  # Of a stream's last event, or of a model's exception.
+close = model_retry._close_async_iterator_quietly
 
-def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any) -> None:
+
+def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any, kind_of: Any) -> None:
     """The first three are called in place of the SDK's own, which is their first argument."""
     plain_run, plain_streamed = AgentRunner.run, AgentRunner.run_streamed
     plain_model, plain_data = vars(run_loop)["get_model"], MCPUtil._extract_custom_data
-    plain_agent = run_state._resolve_agent_from_data
+    plain_agent, plain_calls = run_state._resolve_agent_from_data, run_state._checkpoint_invocations
 
     @wraps(plain_run)
     async def running(self: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
@@ -59,11 +67,36 @@ def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any) -> N
         found = plain_agent(data, *args, **options)
         return _NO_AGENT if found is None and data == {"name": _NO_AGENT.name} else found
 
+    def storable_calls(response: Any, agent: Any) -> Any:  # None are, if `get_all_tools` is ours.
+        if kind_of(agent) is not type(agent):
+            agent = copy(agent)
+            agent.__class__ = kind_of(agent)
+        return plain_calls(response, agent)
+
     vars(run_state)["_resolve_agent_from_data"] = stored_agent
+    vars(run_state)["_checkpoint_invocations"] = storable_calls
     setattr(AgentRunner, "run", running)  # noqa: B010
     setattr(AgentRunner, "run_streamed", streaming)  # noqa: B010
     setattr(MCPUtil, "_extract_custom_data", staticmethod(custom_data))  # noqa: B010
     vars(run_loop)["get_model"] = lambda agent, config: get_model(plain_model, agent, config)
+
+
+def report_interrupted(spent: Callable[[], Any]) -> None:
+    """Have the runner count what `spent` gives, when it gives up on a call and knows no usage."""
+    plain_discard = model_retry._discard_model_response
+
+    async def discard(task: Any, reported: dict[int, Any], attempt: int, **options: Any) -> None:
+        try:
+            await plain_discard(task, reported, attempt, **options)
+        finally:
+            if usage := spent():
+                reported.setdefault(attempt, usage)
+
+    def of_stream(last: object) -> Any:
+        usage = spent()
+        return usage_of(last) or usage
+
+    vars(model_retry).update(_discard_model_response=discard, _stream_result_usage=of_stream)
 
 
 def raisable(failure: HookError) -> HookError:
@@ -120,9 +153,20 @@ def hand_on_dispatch(hooked: Any, model: Any) -> Callable[[], None]:
     return lambda: (take_model_dispatch(model) or (lambda: None))()
 
 
-def usage_of(error: Exception) -> Any:
-    """What was spent on a response that the SDK raised for."""
-    return getattr(error, "_terminal_usage", None)
+def with_checks_of(model: Any, kind: Any) -> Any:
+    """`kind`, with the checks of persistent reasoning that the runner seeks on a model's type."""
+    names = "_reject_persistent_reasoning", "_require_deadline"
+    return _with_checks(kind, *((name, getattr(type(model), name, None)) for name in names))
+
+
+@cache
+def _with_checks(kind: Any, *checks: tuple[str, Any]) -> Any:
+    return type(kind.__name__, (kind,), {name: staticmethod(it) for name, it in checks if it})
+
+
+def is_checkpoint(whole: Any) -> bool:
+    """Whether a response, or a stream's last event, pauses the run for a later resume."""
+    return bool(getattr(getattr(whole, "_agents_control", whole), "checkpoint_reason", None))
 
 
 def base_url(model: Any) -> str:
@@ -152,12 +196,24 @@ class Invoker(tool._FailureHandlingFunctionToolInvoker):
         return prepare and prepare(input, tool_name)
 
 
-def parameters_of(plain: FunctionTool) -> Any:
-    """The pydantic model by which a tool made by `function_tool` reads its arguments."""
+def parser_of(plain: FunctionTool) -> Callable[[Any], tuple[Any, Any]] | None:
+    """For a tool made by `function_tool`: from JSON, its pydantic model and what to `supply`."""
     invoke = getattr(plain.on_invoke_tool, "_invoke_tool_impl", None)
     if not hasattr(invoke, "__agents_prepare_arguments__"):
         return None
-    return getclosurevars(invoke).nonlocals["schema"].params_pydantic_model  # type: ignore[arg-type]
+    inner = getclosurevars(invoke).nonlocals  # type: ignore[arg-type]
+    schema, owner = inner["schema"], inner["_prepare_arguments"]
+
+    def parse(given: Any) -> tuple[Any, Any]:
+        parsed = schema.params_pydantic_model(**given)
+        return parsed, PreparedFunctionArguments(owner, "", *schema.to_call_args(parsed))
+
+    return parse
+
+
+def supply(context: ToolContext[Any], prepared: Any, arguments: str) -> None:
+    """Have the tool take values that are validated already, when it is called with `arguments`."""
+    prepared.arguments, context._function_tool_arguments = arguments, prepared
 
 
 def drops_nulls(plain: FunctionTool) -> bool:
@@ -165,17 +221,33 @@ def drops_nulls(plain: FunctionTool) -> bool:
     return plain.strict_json_schema and plain._mcp_server_ref is not None
 
 
-async def own_complaint(plain: FunctionTool, context: ToolContext[Any], ours: str) -> str:
-    """What the model is told of invalid arguments. A tool may have its own words, or raise."""
-    if tool.resolve_function_tool_failure_error_function(plain) is tool.default_tool_error_function:
-        return ours
-    error = ModelBehaviorError(f"Invalid JSON input for tool {plain.name}")
+def _invalid(name: str, arguments: str, cause: Any) -> Any:
+    """What the SDK raises for such arguments. By default it says nothing of their values."""
+    if cause is None:
+        try:
+            tool._parse_function_tool_json_input(tool_name=name, input_json=arguments)
+        except ModelBehaviorError as malformed:
+            return malformed
+    elif not isinstance(cause, ValidationError):
+        return cause
+    error = ModelBehaviorError(f"Invalid JSON input for tool {name}")
+    if _debug.DONT_LOG_TOOL_DATA:
+        _mark_error_data_redacted(error)
+    elif cause:
+        error = ModelBehaviorError(f"{error}: {cause}")
+        error.__cause__ = cause
+    return error
+
+
+async def own_complaint(plain: FunctionTool, context: ToolContext[Any], ours: HookError) -> str:
+    """What the model is told of invalid arguments. The user may have words for it, or raise."""
+    error = _invalid(context.tool_name, context.tool_arguments, ours.cause)
     said = await tool.maybe_invoke_function_tool_failure_error_function(
         function_tool=plain, context=context, error=error
     )
     if said is None:
         raise error
-    return said
+    return ours.message if said == tool.default_tool_error_function(context, error) else said
 
 
 def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> FunctionTool:
@@ -211,9 +283,11 @@ async def invoke(plain: FunctionTool, context: ToolContext[Any], arguments: str)
     is_usual = type(plain.on_invoke_tool) is tool._FailureHandlingFunctionToolInvoker
     if is_usual and plain.timeout_seconds is None:
         return await plain.on_invoke_tool(context, arguments)
-    return await tool.invoke_function_tool(
-        function_tool=plain, context=context, arguments=arguments
+    result = await tool._invoke_function_tool_with_metadata(
+        function_tool=plain, context=context, arguments=arguments, producer=_tool_producer()
     )
+    setattr(context, tool._DEFAULT_FAILURE_HANDLED_ATTR, result.is_sdk_generated_error)
+    return result.output
 
 
 def replace_call(context: ToolContext[Any], name: str, arguments: str) -> None:
@@ -257,7 +331,7 @@ def interrupt(context: ToolContext[Any], own: FunctionTool, shown: Any) -> None:
 def interrupted(context: ToolContext[Any]) -> Any:
     """The paused run that this call holds, if any."""
     held = nested.peek_agent_tool_run_result(_call(context), scope_id=_scope(context))
-    return held if held and held.interruptions else None
+    return held if nested._questions_to_offer(held) else None
 
 
 def forget_interruption(context: ToolContext[Any]) -> None:

@@ -1,7 +1,9 @@
 """The events of a streamed model call, as they may be shown once they have passed the stack."""
 
+import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
 from agents.models.fake_id import FAKE_RESPONSES_ID
@@ -9,18 +11,63 @@ from attrs import Factory, define
 from openai.types import responses as events
 
 from pipeline import Context, TextChunk
-from pipeline.hosts.streams import Emit
 
 DELTA = "response.output_text.delta"
 COMPLETED, INCOMPLETE = "response.completed", "response.incomplete"
 ENDS = (COMPLETED, INCOMPLETE, "response.failed")
 
 
+class Stream:
+    """The events of a call, which runs in a task of its own, as its layers may set timers.
+
+    To the SDK it is as a model's own stream: the end or the error is read before any cleanup, and
+    each cancellation reaches the call.
+    """
+
+    def __init__(self, call: Callable[["Stream"], Awaitable[None]]) -> None:
+        self._call = call
+        self._unread: asyncio.Queue[Any] = asyncio.Queue()
+        self._task: asyncio.Task[None] | None = None
+        self.emit, self.cleanup = self._unread.put, AsyncExitStack()
+        self.is_stopped = self._has_ended = False
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> Any:
+        self._task = self._task or asyncio.create_task(self._run())
+        try:
+            event = await self._unread.get()
+        except asyncio.CancelledError:
+            await self.aclose()
+            raise
+        if isinstance(event, BaseException):
+            raise event
+        return event
+
+    async def _run(self) -> None:
+        async with self.cleanup:
+            try:
+                await self._call(self)
+            except BaseException as error:
+                self._unread.put_nowait(error)
+            else:
+                self._unread.put_nowait(StopAsyncIteration())
+            self._has_ended = True
+
+    async def aclose(self) -> None:
+        """Stop the call, and wait for its cleanup."""
+        if self._task and not self._task.done():
+            if not self._has_ended:
+                self.is_stopped = self._task.cancel()
+            await self._task
+
+
 @define
 class Relay:
     """Holds the model's events back. Text that leaves the stack as it came sets its own free."""
 
-    emit: Emit
+    stream: Stream
     held: deque[Any] = Factory(deque)
     _place: dict[str, Any] = Factory(lambda: {"item_id": FAKE_RESPONSES_ID, "output_index": 0})
     _opened: bool = False
@@ -62,7 +109,7 @@ class Relay:
                 )
                 return
             self.held.remove(delta)
-            await self.emit(delta)
+            await self.stream.emit(delta)
             text = text[len(delta.delta) :]
 
     async def _next_delta(self) -> Any:
@@ -77,7 +124,7 @@ class Relay:
         for opener in () if self._diverged else filter(_says_nothing, before):
             self.held.remove(opener)
             self._opened = True
-            await self.emit(opener)
+            await self.stream.emit(opener)
         self._place = {"item_id": event.item_id, "output_index": event.output_index}
         return event
 
@@ -85,7 +132,7 @@ class Relay:
         """Show the rest of a response that no layer changed."""
         for event in self.held:
             if not (self._diverged and event.type == DELTA):
-                await self.emit(event)
+                await self.stream.emit(event)
 
     async def replace(self, output: Sequence[Any], model: str, ending: Any) -> None:
         """End with other output. `ending` is the model's last event, if it was called."""
@@ -107,11 +154,11 @@ class Relay:
                 events.ResponseOutputItemDoneEvent, "response.output_item.done", **place
             )
         if ending is not None and ending.type not in ENDS:
-            await self.emit(ending)
+            await self.stream.emit(ending)
             return
         if ending is not None:
             response = ending.response.model_copy(update={"output": list(output)})
-            await self.emit(ending.model_copy(update={"response": response}))
+            await self.stream.emit(ending.model_copy(update={"response": response}))
             return
         response = events.Response(
             id=FAKE_RESPONSES_ID,
@@ -127,7 +174,7 @@ class Relay:
         await self._made(events.ResponseCompletedEvent, COMPLETED, response=response)
 
     async def _made(self, kind: Any, name: str, **fields: Any) -> None:
-        await self.emit(kind(type=name, sequence_number=0, **fields))
+        await self.stream.emit(kind(type=name, sequence_number=0, **fields))
 
 
 class Unheld(Relay):
@@ -138,7 +185,7 @@ class Unheld(Relay):
     async def take(self, ctx: Context, event: Any) -> None:
         """Show it."""
         self._was_asked = True
-        await self.emit(event)
+        await self.stream.emit(event)
 
     async def send(self, chunk: TextChunk) -> None:
         """Show text that is no model's, such as a refusal."""

@@ -59,6 +59,8 @@ _DECISIONS: dict[str, Any] = {kind.__name__: kind for kind in (Approve, Reject, 
 _UNNAMED = ResponseFunctionToolCall(type="function_call", call_id="", name="", arguments="")
 # What has gone wrong in the tool that is running, though it gives a result.
 _faults: ContextVar[list[Exception | None] | None] = ContextVar("hookstack_faults", default=None)
+# What was wrong with a call's arguments, each time that its tool's validators read them.
+_readings: ContextVar[list[HookError | None]] = ContextVar("hookstack_readings")
 
 
 def hosted_kind(tool: Any) -> str:
@@ -113,16 +115,24 @@ class _Typed(Declared):
     """The handler of a tool that reads its arguments by a pydantic model."""
 
     @cached_property
-    def parameters(self) -> Any:
-        return sdk.parameters_of(self.native.on_invoke_tool.plain)
+    def parse(self) -> Any:
+        return sdk.parser_of(self.native.on_invoke_tool.plain)
 
     def prepare(self, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+        readings = _readings.get([])
         try:
-            parsed = self.parameters(**thaw(given))
+            parsed, prepared = self.parse(thaw(given))
         except ValidationError as error:
             slips = (f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
-            raise ToolError(f"Invalid arguments. {'; '.join(slips)}") from None
-        return parsed.model_dump(mode="json", by_alias=True, fallback=str, warnings=False), {}
+            told = f"Invalid arguments. {'; '.join(slips)}"
+            readings.append(ToolError(told, cause=error))
+            raise ToolError(told) from None
+        except Exception as error:
+            readings.append(ToolError(f"The tool {self.native.name} failed.", cause=error))
+            raise
+        readings.append(None)
+        final = parsed.model_dump(mode="json", by_alias=True, fallback=str, warnings=False)
+        return final, {"prepared": prepared}
 
 
 class _Unchecked(Declared):
@@ -146,7 +156,7 @@ class HookedInvoker(sdk.Invoker):
         """As layers see it."""
         tool = self.tool
         kind = _Unchecked if sdk.drops_nulls(self.plain) else Declared
-        handler = _Typed(tool) if sdk.parameters_of(self.plain) else kind(tool)
+        handler = _Typed(tool) if sdk.parser_of(self.plain) else kind(tool)
         return Tool(tool.name, tool.description, tool.params_json_schema, handler)
 
     @cached_property
@@ -183,6 +193,8 @@ class HookedInvoker(sdk.Invoker):
                 run.resume({pending.id: decision})
             sdk.forget_interruption(context)
 
+        own: list[Any] = []  # The tool's own words for its last failure.
+
         async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
             chosen = self if call.name == asked.name else _renamed(ctx, call)
             # What a validator has converted goes as it was given, or it would be converted twice.
@@ -194,9 +206,15 @@ class HookedInvoker(sdk.Invoker):
                 if (call.name, sent) != (context.tool_name, context.tool_arguments):
                     sdk.replace_call(context, call.name, sent)
                     await _check_again(chosen.plain, context, is_decided=bool(ctx.decisions))
-                return await chosen.run(context, sent)
+                if ctx.final and ctx.final.typed:  # Its validators have run, and may have effects.
+                    sdk.supply(context, ctx.final.typed["prepared"], sent)
+                outcome, value = await chosen.run(context, sent)
+            own[:] = [value] if isinstance(outcome, Failure) and isinstance(value, str) else []
+            return outcome, value
 
         history = turn.histories.get(visit.at, ())
+        readings: list[HookError | None] = []
+        token = _readings.set(readings)
         try:
             result, native, untouched = await turn.host.tool(
                 asked,
@@ -211,14 +229,19 @@ class HookedInvoker(sdk.Invoker):
             return None
         except Paused as pause:
             return self._interrupt(visit, context, pause, at)
+        finally:
+            _readings.reset(token)
         if sdk.interrupted(context):  # A layer has answered for the agent that was waiting.
             sdk.forget_interruption(context)
         if result.is_error:  # The SDK's item does not say so.
             turn.host.notes["failed"] = [*turn.host.notes.get("failed", ()), asked.id]
-            problem = settle(asked, known).problem
+            problem = readings[0] if readings else settle(asked, known).problem
             if problem and problem.message == result.value:
-                told = await sdk.own_complaint(self.plain, context, problem.message)
+                told = await sdk.own_complaint(self.plain, context, problem)
+                own[:] = [told]
                 result = evolve(result, value=told)
+            if result.value in own and not result.media:  # The SDK checks it as it would have.
+                return result.value
         if untouched and not _media_in(native):
             return native
         sdk.replace_result(context, is_error=result.is_error)

@@ -78,6 +78,7 @@ class Visit:
     models: dict[tuple[int, int], Any] = Factory(dict)
     values: dict[str, Any] = Factory(dict)
     saved: Mapping[str, Any] | None = None
+    spent: Any = None  # The usage of a response that the runner has yet to be given.
     is_over: bool = False
     _turn: Turn | None = None
 

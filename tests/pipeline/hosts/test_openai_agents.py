@@ -16,6 +16,9 @@ pytest.importorskip("agents")
 import agents
 from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, function_tool, handoff
 from agents.mcp import MCPServerStdio
+from agents.run_internal.run_cancellation import _run_with_cancellation
+from agents.testing import ScriptedModel
+from openai.types.responses import ResponseCompletedEvent
 
 from middlewares import (
     approval,
@@ -632,3 +635,198 @@ async def test_a_pause_is_resumed_only_for_its_user_and_under_its_hooks(pay, pai
     with pytest.raises(ValueError, match="Nothing was run"):
         await Runner.run(plain, state)
     assert not paid
+
+
+# Interrupted calls and checkpoints
+
+
+async def test_a_call_that_is_steered_while_a_layer_judges_it_keeps_its_usage(how):
+    queue, steers = agents.RunInputQueue(), ["Stop."]
+
+    async def slow_judge(ctx, request, next):
+        result = await next(ctx, request)
+        if steers:
+            queue.steer(steers.pop())
+            await asyncio.Event().wait()
+        return result
+
+    agent = wrap(agent_of(Script(ADDRESS, "Stopped.")), Hooks(model=[slow_judge]))
+    result, turn = await seen(agent, "hi", run_config=RunConfig(input_queue=queue), **how)
+    usage = result.context_wrapper.usage
+    assert (result.final_output, usage.requests, usage.total_tokens) == ("Stopped.", 2, 30)
+    assert ADDRESS not in turn.shown + str(result.to_input_list())
+
+
+async def test_a_steer_while_the_model_s_stream_closes_keeps_its_checkpoint():
+    queue = agents.RunInputQueue()
+    ending = ResponseCompletedEvent.model_validate(
+        {"type": "response.completed", "response": response([]), "sequence_number": 0}
+    )
+
+    class SlowToClose(ScriptedModel):
+        unread = (agents.Model.with_turn_decision(ending, checkpoint_reason="yield"),)
+
+        def stream_response(self, *args, **given):
+            return self
+
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            if not self.unread:
+                raise StopAsyncIteration
+            [event], self.unread = self.unread, ()
+            return event
+
+        async def aclose(self):
+            await asyncio.sleep(0.05)
+            queue.steer("Stop.")
+            await asyncio.sleep(0.05)
+
+    agent = wrap(Agent("a", model=SlowToClose()), Hooks(model=[passing]))
+    result, _ = await seen(agent, "hi", on_chunk=id, run_config=RunConfig(input_queue=queue))
+    assert (result.checkpoint_reason, queue.pending_input) == ("yield", ["Stop."])
+    assert result.context_wrapper.usage.total_tokens == 15
+
+
+def expiring(said, *answers, streamed=False):
+    """An agent whose persistent reasoning runs out, once it has `said` that."""
+    output = [{"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}]
+    message = {"type": "message", "id": "msg_0", "role": "assistant", "status": "completed"}
+    text = {"type": "output_text", "text": said, "annotations": []}
+    output = [*output, message | {"phase": "commentary", "content": [text]}] if said else []
+    details = {"reason": "reasoning_deadline_exceeded"}
+    expired = response(output, status="incomplete", incomplete_details=details)
+    event = {"type": "response.incomplete", "response": expired, "sequence_number": 0}
+    script = Script(Reply(events=[event]) if streamed else Reply(expired), *answers)
+    reasoning = {"experimental": {"persistent": {"deadline": "24h"}}}
+    return script, agent_of(script, model_settings=agents.ModelSettings(reasoning=reasoning))
+
+
+@pytest.mark.parametrize("said", ["", f"Writing to {ADDRESS}."])
+async def test_a_checkpoint_is_not_retried_and_outlasts_an_edit(how, said):
+    script, plain = expiring(said, "Done.", streamed=bool(how["on_chunk"]))
+    agent = wrap(plain, Hooks(model=[redact(), retry(delay=0)]))
+    paused, turn = await seen(agent, "hi", **how)
+    assert (paused.checkpoint_reason, len(script.requests)) == ("reasoning_deadline_exceeded", 1)
+    assert ADDRESS not in turn.shown + paused.to_state().to_string()
+    state = await stored(agent, paused)
+    state.add_input([agents.OpenAIResponsesModel.persistent_reasoning_update()])
+    assert (await Runner.run(agent, state)).final_output == "Done."
+    assert "configuration_update" in script.requests[1]
+    assert ("sealed" in script.requests[1]) == bool(said)
+
+
+async def test_a_checkpoint_is_not_cached_as_an_answer(how):
+    _, plain = expiring("Working.", "Done.", streamed=bool(how["on_chunk"]))
+    agent = wrap(plain, Hooks(model=[cache()]))
+    results = [await seen(agent, "hi", context={"user_id": "u1"}, **how) for _ in range(2)]
+    assert [result.final_output for result, _ in results] == [None, "Done."]
+
+
+async def test_an_agent_tool_that_times_out_after_an_approval_says_so():
+    @function_tool(needs_approval=True)
+    def pay(to: str) -> str:
+        return "paid"
+
+    async def never_done(context, results):
+        await asyncio.Event().wait()
+
+    ask = agent_of(Script(PAY), "b", tools=[pay], tool_use_behavior=never_done).as_tool("ask", "")
+    ask.timeout_seconds, ask.timeout_error_function = 1, lambda context, error: "Ask the bank."
+    plain = agent_of(Script(ASK), tools=[ask], tool_use_behavior="stop_on_first_tool")
+    agent = wrap(plain, Hooks(tool=[passing]))
+    state = (await Runner.run(agent, "hi")).to_state()
+    state.approve(*state.get_interruptions())
+    result = await _run_with_cancellation(lambda: Runner.run(agent, state))  # As A2A runs it.
+    assert result.final_output == "Ask the bank."
+
+
+async def test_a_model_that_cannot_renew_persistent_reasoning_uses_up_no_turn():
+    script, plain = expiring("Working.")
+    agent = wrap(plain, Hooks(model=[passing]))
+    state = await stored(agent, await Runner.run(agent, "hi", max_turns=2))
+    state.add_input([agents.OpenAIResponsesModel.persistent_reasoning_update()])
+    config = RunConfig(model=agents.OpenAIChatCompletionsModel("gpt-test", client_for(script)))
+    with pytest.raises(agents.UserError, match="Responses API"):
+        await seen(agent, state, on_chunk=id, run_config=config)
+    assert state.has_remaining_turns
+
+
+async def test_a_state_whose_approved_call_was_cancelled_is_stored_and_not_run_again(paid):
+    @function_tool(needs_approval=True)
+    async def pay(to: str) -> str:
+        paid.append(to)
+        run.cancel()
+        await asyncio.Event().wait()
+
+    agent = wrap(agent_of(Script(PAY), tools=[pay]), Hooks(tool=[passing]))
+    state = (await Runner.run(agent, "hi")).to_state()
+    state.approve(*state.get_interruptions())
+    result = run = Runner.run_streamed(agent, state)
+    await asyncio.wait([result.run_loop_task])
+    with pytest.raises(agents.ModelBehaviorError, match="not committed"):
+        await Runner.run(agent, await RunState.from_string(agent, state.to_string()))
+    assert paid == ["ann"]
+
+
+# A tool's own validators and words
+
+
+@pytest.mark.parametrize("fault", [None, ValueError, KeyError, "body"])
+async def test_a_pass_through_stack_runs_a_validator_once_and_reports_the_same(fault):
+    async def play(prepare):
+        log = []
+
+        def reserve(to):
+            log.append(to)
+            if isinstance(fault, type):
+                raise fault(to)
+            return f"{to}!"
+
+        @function_tool(failure_error_function=lambda context, error: repr(error))
+        def pay(to: Annotated[str, BeforeValidator(reserve)]) -> str:
+            if fault:
+                raise OSError(to)
+            return to
+
+        result = await Runner.run(prepare(agent_of(Script(PAY, "done"), tools=[pay])), "hi")
+        return log, result.to_input_list()
+
+    assert await play(lambda it: wrap(it, Hooks(tool=[passing]))) == await play(lambda it: it)
+
+
+async def test_the_tool_gets_the_value_that_layers_saw_of_a_validator_that_varies():
+    calls, numbers = [], iter("123")
+
+    @function_tool
+    def pay(to: Annotated[str, BeforeValidator(lambda to: to + next(numbers))]):
+        calls.append(to)
+
+    hooks = Hooks(tool=[observe(lambda ctx, call: calls.append(call.args["to"]))])
+    await Runner.run(wrap(agent_of(Script(PAY, "done"), tools=[pay]), hooks), "hi")
+    assert calls == ["ann1", "ann1"]
+
+
+async def test_an_error_for_invalid_arguments_carries_none_of_their_values():
+    @function_tool(failure_error_function=None)
+    def pay(to: int): ...
+
+    agent = wrap(agent_of(Script(PAY), tools=[pay]), Hooks(tool=[passing]))
+    with pytest.raises(agents.ModelBehaviorError) as caught:
+        await Runner.run(agent, "hi")
+    error = caught.value
+    assert (error.run_data, error.__cause__, error.__context__) == (None, None, None)
+
+
+async def test_a_tool_s_words_for_a_failure_must_fit_its_output_schema():
+    class Receipt(BaseModel):
+        number: int
+
+    @function_tool(output_type=Receipt, failure_error_function=lambda context, error: "No.")
+    def pay(to: str):
+        raise OSError
+
+    agent = wrap(agent_of(Script(PAY, "sorry"), tools=[pay]), Hooks(tool=[passing]))
+    with pytest.raises(agents.UserError, match="output schema"):
+        await Runner.run(agent, "hi")
