@@ -73,6 +73,14 @@ class Hit(NamedTuple):
     marks: str = ""
 
 
+_PLAIN_WORD = re.compile(r"[A-Za-z_]{1,12}")
+
+
+def _is_plain_word(text: str) -> bool:
+    """Most keys of JSON are. No built-in kind is so short without a digit or a sign in it."""
+    return _PLAIN_WORD.fullmatch(text) is not None
+
+
 @attrs.frozen
 class Finder:
     """What to look for. Build one with `finder`, which checks the options."""
@@ -102,6 +110,8 @@ class Finder:
     def spans(self, text: str, field: str = "") -> list[Span]:
         """The same, before those that overlap are joined."""
         if not text:
+            return []
+        if not (field or self.patterns or self.detectors) and _is_plain_word(text):
             return []
         name = field and fold(Reading(_CAMEL_HUMP.sub(" ", field[-BEHIND:]))).text
         label = name and label_of(name)
