@@ -250,6 +250,10 @@ async def own_complaint(plain: FunctionTool, context: ToolContext[Any], ours: Ho
     return ours.message if said == tool.default_tool_error_function(context, error) else said
 
 
+class _TimedOut(str):
+    """The SDK's own words for a timeout, which need not fit the tool's output schema."""
+
+
 def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> FunctionTool:
     """A copy that calls `failed` with each exception, before the tool makes a result of it."""
 
@@ -264,8 +268,10 @@ def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> Funct
         failed(error)
         if plain.timeout_error_function:
             return plain.timeout_error_function(context, error)
-        return tool.default_tool_timeout_error_message(
-            tool_name=plain.name, timeout_seconds=error.timeout_seconds
+        return _TimedOut(
+            tool.default_tool_timeout_error_message(
+                tool_name=plain.name, timeout_seconds=error.timeout_seconds
+            )
         )
 
     made = copy(plain)  # With an invoker of its own, if that is the SDK's.
@@ -286,8 +292,9 @@ async def invoke(plain: FunctionTool, context: ToolContext[Any], arguments: str)
     result = await tool._invoke_function_tool_with_metadata(
         function_tool=plain, context=context, arguments=arguments, producer=_tool_producer()
     )
-    setattr(context, tool._DEFAULT_FAILURE_HANDLED_ATTR, result.is_sdk_generated_error)
-    return result.output
+    timed_out = isinstance(result.output, _TimedOut)
+    setattr(context, tool._DEFAULT_FAILURE_HANDLED_ATTR, timed_out or result.is_sdk_generated_error)
+    return str(result.output) if timed_out else result.output
 
 
 def replace_call(context: ToolContext[Any], name: str, arguments: str) -> None:
