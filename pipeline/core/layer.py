@@ -112,6 +112,13 @@ def edited(
     return tuple(result)
 
 
+def only(
+    layers: Iterable[Layer[P, R]], chosen: Callable[[Layer[P, R]], object]
+) -> tuple[Layer[P, R], ...]:
+    """The chosen layers, still in their wrappers."""
+    return edited(layers, lambda layer: None if layer.parts or chosen(layer) else ())
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a tool has this name, or fits this pattern with `*` and `?`, in any letter case."""
     return fnmatchcase(name.casefold(), _as_typed(pattern))

@@ -19,6 +19,7 @@ from pipeline.core.layer import (
     check_arity,
     edited,
     name_of,
+    only,
 )
 from pipeline.core.links import chain, innermost
 from pipeline.values.display import Drawn
@@ -59,7 +60,7 @@ class Stack(Drawn, Sequence[Layer[P, R]], Generic[P, R]):
         def judged(asked: object) -> Handler[Any, R]:
             """The handler, behind the policies again if a layer has changed the call."""
             last: Handler[Any, R] = innermost(call, ToolCall, name_of(handler))
-            policies = edited(self, lambda it: None if it.parts or "policy" in it.roles else ())
+            policies = only(self, lambda layer: "policy" in layer.roles)
             again: Handler[Any, R] = chain(policies, last, ToolCall)
 
             async def final(ctx: Context, made: ToolCall) -> Outcome[R]:

@@ -11,7 +11,7 @@ from returns.result import Failure, Success
 from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Handler, Layer, Outcome, edited
+from pipeline.core.layer import Handler, Layer, Outcome, only
 from pipeline.core.links import chain, checked, innermost, link
 from pipeline.core.site import Redaction
 from pipeline.runtime.arguments import is_incomplete, revised, same_call, settle
@@ -113,7 +113,7 @@ class Stacks:
         async def refusing(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
             return Failure(Denied())
 
-        redactors = _only(self.hooks.tool, lambda layer: "redactor" in layer.roles)
+        redactors = only(self.hooks.tool, lambda layer: "redactor" in layer.roles)
         await chain(redactors, refusing, ToolCall)(trial := ctx.rehearsing(), call)
         return trial.site.redactions
 
@@ -123,17 +123,12 @@ class Stacks:
 
         trial, final = ctx.rehearsing(), settle(ToolCall(name), None)
         trial.site.point = "tool"
-        policies = _only(self.hooks.tool, _may_refuse)
+        policies = only(self.hooks.tool, _may_refuse)
         result = await chain(policies, allowed, ToolCall)(trial.replace(final=final), final.call)
         if isinstance(result, Failure):
             message, layer = f"The provider's tool {name} was withheld.", result.failure().layer
             ctx.site.run.note_refusal(Denied(message, layer=layer, point="tool"), None)
         return isinstance(result, Success)
-
-
-def _only(layers: Layers, chosen: Choice) -> Layers:
-    """The chosen layers, still in their wrappers."""
-    return edited(layers, lambda layer: None if layer.parts or chosen(layer) else ())
 
 
 def _may_refuse(layer: Layer[Any, Any]) -> bool:
@@ -238,7 +233,7 @@ async def _hand_over(layers: Layers, ctx: Context, handoff: Handoff) -> Outcome[
             return Failure(Crashed("A policy redirected a handoff that it was only to judge."))
         return await site.handler(ctx, judged)  # type: ignore[no-any-return]
 
-    judges = _only(layers, _judges) if handoff.target != site.subject else ()
+    judges = only(layers, _judges) if handoff.target != site.subject else ()
     return await chain(judges, sealed, Handoff)(ctx, handoff)
 
 
@@ -270,7 +265,7 @@ def _checkpointed(layers: Layers, spy: Spy, chosen: Choice | None) -> Handler[To
     present = [
         (index, layer)
         for index, whole in enumerate(layers)
-        for layer in (_only([whole], chosen) if chosen else [whole])
+        for layer in (only([whole], chosen) if chosen else [whole])
     ]
 
     def step(number: int) -> Handler[ToolCall, ToolResult]:
@@ -315,12 +310,12 @@ def _second_look(
         return await inner(ctx, final.call)
 
     outer = layers[: index + 1] if layers[index].parts else layers[:index]
-    return _linked(_only(outer, _judges), sealed, "tool", spy)
+    return _linked(only(outer, _judges), sealed, "tool", spy)
 
 
 def _once_mended(
     layers: Layers, index: int, spy: Spy, chosen: Choice
 ) -> Handler[ToolCall, ToolResult]:
     """The layers that were passed over while the call could not run, and then the rest."""
-    passed_over = _only(layers[: index + 1], lambda layer: not chosen(layer))
+    passed_over = only(layers[: index + 1], lambda layer: not chosen(layer))
     return _checkpointed([*passed_over, *layers[index + 1 :]], spy, None)

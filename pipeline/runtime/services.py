@@ -91,14 +91,13 @@ class ReadOnly(NoServices):
         return latest.version + 1 if latest else 0
 
 
-NOBODY = ""  # The user under whom a store files the sessions that have none.
 _USER = "user:"
 
 
 class Ownerless(NoServices):
     """Services for a session with no user. What would be the user's is the session's own."""
 
-    def __init__(self, real: Services, filed_under: str = NOBODY) -> None:
+    def __init__(self, real: Services, filed_under: str = "") -> None:
         self._real, self._user_id = real, filed_under
 
     def _key(self, key: SessionKey) -> SessionKey:

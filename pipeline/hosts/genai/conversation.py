@@ -27,7 +27,6 @@ from pipeline.hosts.streams import Emit, blocking, relayed
 from pipeline.hosts.translation import INTERRUPTED, HostTurn
 from pipeline.runtime import Runtime, run_blocking
 from pipeline.runtime.pauses import Decisions
-from pipeline.runtime.services import NOBODY
 from pipeline.stores import Store
 from pipeline.values.frozen import EMPTY
 
@@ -214,7 +213,7 @@ class Conversation:
     async def _record(self, turn: _Turn) -> None:
         run = turn.host.run
         if run.anonymous and await run.services.list_artifacts(run.key):  # Nobody can ask for them.
-            await self.caller.store.delete_session(run.key._replace(user_id=NOBODY))
+            await self.caller.store.delete_session(run.key._replace(user_id=""))
         message, *rest = turn.history[turn.start :]
         if self.chat and rest:
             await self._decline()

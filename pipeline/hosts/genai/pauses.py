@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 
 from pipeline import Add, InvalidInput, Pending, Set
 from pipeline.runtime.pauses import Decisions
-from pipeline.runtime.services import NOBODY
 from pipeline.stores import SessionKey, Store
 
 _TURN = "private:genai:turn"
@@ -57,7 +56,7 @@ class Pauses:
     user_id: str
 
     def _key(self, ticket: str) -> SessionKey:
-        return SessionKey(self.app, self.user_id or NOBODY, f"paused-{ticket}")
+        return SessionKey(self.app, self.user_id, f"paused-{ticket}")
 
     async def keep(self, pause: Pause) -> None:
         """Store it."""
