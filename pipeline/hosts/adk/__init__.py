@@ -31,6 +31,7 @@ from google.adk.workflow import BaseNode
 from pipeline.hosts.adk.model import HookedLlm, HookedSummarizer, remember, with_hooked_models
 from pipeline.hosts.adk.tools import run_tool
 from pipeline.hosts.adk.turn import Hooked, turn_of
+from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import Declared
 
 __all__ = ["wrap"]
@@ -66,10 +67,12 @@ def _wrapped(
         named[f"{agent.name}.{len(named)}" if agent.name in named else agent.name] = agent
     specs = {name: spec(agent) for name, agent in named.items()}
     runtime = Runtime(hooks, agents=specs, host="ADK", points=("model", "tool"))
+    known = [name_of(tool) for agent in found.asking for tool in agent.tools]
     for name, agent in named.items():
         stacks = runtime.stacks[name]
         _check_reach(agent, stacks.hooks)
-        agent._hooked = Hooked(runtime, stacks, store or (agent._hooked and agent._hooked.store))
+        own_store = store or (agent._hooked and agent._hooked.store)
+        agent._hooked = Hooked(runtime, stacks, own_store, Spelling(stacks.hooks, known))
     return made
 
 

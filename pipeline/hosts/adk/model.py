@@ -152,6 +152,7 @@ class HookedLlm(BaseLlm):
         turn = turn_of(adk, self.hooked)
         if turn.is_waiting(adk.agent_name):
             return None  # Outside a resumable app, ADK goes on once any one call is decided.
+        self.hooked.spelling.check(given.tools_dict)
         gemini = _AdkRequest(given, self.model, adk.session.events)
         whole = gemini.ours
         # Beside other tools, ADK may ask for an `output_schema` answer as a call.

@@ -16,6 +16,7 @@ from google.genai import types
 
 from pipeline import Context, Hooks, Message, Tool
 from pipeline.hosts.adk.state import SessionState
+from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import ByIdentity, HostTurn
 from pipeline.runtime import Runtime, Send, Stacks
 from pipeline.stores import Store
@@ -30,6 +31,7 @@ class Hooked:
     runtime: Runtime
     stacks: Stacks
     store: Store | None
+    spelling: Spelling
 
     @property
     def hooks(self) -> Hooks:

@@ -10,6 +10,7 @@ from google.genai import chats, models, types
 from pipeline import Hooks
 from pipeline.agents.inputs import checked_id
 from pipeline.hosts.genai.conversation import Caller, Conversation
+from pipeline.hosts.spelling import Spelling
 from pipeline.runtime import Runtime
 from pipeline.runtime.pauses import Decisions
 from pipeline.stores import Store, open_store
@@ -58,7 +59,9 @@ def wrap(
         raise TypeError("This client is wrapped already. Wrap the plain one, in `outer + inner`.")
     if not isinstance(client, genai.Client):
         raise TypeError(f"Expected a genai.Client, not a {type(client).__name__}.")
-    caller = Caller(client, runtime, checked_id("app", app), open_store(store))
+    caller = Caller(
+        client, runtime, Spelling(runtime.hooks), checked_id("app", app), open_store(store)
+    )
     return _Client(client, caller).with_user(user_id, state=state, deps=deps)
 
 

@@ -22,6 +22,7 @@ from pipeline.hosts.genai.model import (
 )
 from pipeline.hosts.genai.pauses import Pause, Pauses, new_ticket
 from pipeline.hosts.genai.tools import answer, functions_in, unfinished
+from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.storage import lasting
 from pipeline.hosts.streams import Emit, blocking, relayed
 from pipeline.hosts.translation import INTERRUPTED, HostTurn
@@ -40,6 +41,7 @@ class Caller:
 
     client: object
     runtime: Runtime
+    spelling: Spelling
     app: str
     store: Store
     user_id: str = ""
@@ -106,13 +108,18 @@ class Conversation:
         )
         return HostTurn(run)
 
+    def _checked(self, given: Any) -> Config:
+        config = _checked(given)
+        self.caller.spelling.check([function.name for function in functions_in(config)])
+        return config
+
     async def _send(self, contents: Any, given: Any, emit: Emit | None) -> Response:
-        config, declined = _checked(given), self.pause.contents if self.pause else []
+        config, declined = self._checked(given), self.pause.contents if self.pause else []
         history = [*self._earlier(), *declined, *_contents(contents)]
         return await self._play(_Turn(self._begin(), history, len(history) - 1, []), config, emit)
 
     async def _resume(self, decisions: Decisions, given: Any, emit: Emit | None) -> Response:
-        config = _checked(given)
+        config = self._checked(given)
         pause = await self._pauses.find(decisions, self.id if self.chat else None)
         if not functions_in(config):
             raise ValueError("To resume, pass the `config` that has the functions. Nothing ran.")

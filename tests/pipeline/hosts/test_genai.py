@@ -314,3 +314,13 @@ def test_a_new_message_declines_a_chats_pause_unless_it_is_blocked():
         "user",
         "model",
     ]
+
+
+def test_a_misspelt_name_is_refused_and_another_calls_tool_is_not():
+    script = Script("fine")
+    with pytest.raises(ValueError, match="Did you mean 'add'"):
+        ask(wrap(client_for(script), Hooks(tool=[approval(["addd"])])), tools=[add])
+    assert not script.requests
+    assert (
+        ask(wrap(client_for(script), Hooks(tool=[approval(["pay"])])), tools=[add]).text == "fine"
+    )

@@ -1,0 +1,70 @@
+"""Misspelt tool names in rules, for a host that learns of its tools only with each call.
+
+A name that fits none of one call's tools may be meant for another call, so it is refused only if it
+is one slip away from a tool that its layer leaves out.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+
+from pipeline import Hooks, matches
+from pipeline.core.layer import leaves
+from pipeline.runtime import Problem, refuse
+
+
+class Spelling:
+    """The names in some hooks' rules that no tool has had yet. `known` tools exist somewhere."""
+
+    def __init__(self, hooks: Hooks, known: Collection[str] = ()) -> None:
+        self._waived = hooks.waive
+        self._unseen = [
+            (layer, pattern)
+            for layer in leaves(hooks.tool)
+            for pattern in layer.tools
+            if pattern != "*" and not _fits(known, [pattern])
+        ]
+
+    def check(self, offered: Collection[str]) -> None:
+        """Raise `ValueError` if a rule has a near miss of one of the tools on offer."""
+        if self._unseen:
+            self._unseen = [rule for rule in self._unseen if not _fits(offered, [rule[1]])]
+            refuse(self._problems(offered), self._waived)
+
+    def _problems(self, offered: Collection[str]) -> Iterator[Problem]:
+        for layer, pattern in self._unseen:
+            others = [other for other in layer.tools if other != "*"]
+            for name in offered:
+                if _is_near(pattern, name) and not _fits([name], others):
+                    yield Problem(
+                        f"{layer.name}-names-{pattern}",
+                        f"{layer.name} names {pattern!r}, which is none of the tools on offer, so "
+                        f"that guards nothing. Did you mean {name!r}?",
+                    )
+
+
+def _fits(names: Iterable[str], patterns: Collection[str]) -> bool:
+    return any(matches(name, pattern) for name in names for pattern in patterns)
+
+
+@lru_cache(4096)
+def _is_near(pattern: str, name: str) -> bool:
+    """Names that differ in their first letter or in a number, such as get and set, are not near."""
+    if "*" not in pattern:
+        if re.findall(r"\d+", pattern) != re.findall(r"\d+", name):
+            return False
+        pattern, name = (re.sub(r"[-_. ]", "", text) for text in (pattern, name))
+    return _fits([name], [pattern, *_slips(pattern)])
+
+
+def _slips(pattern: str) -> Iterator[str]:
+    """The pattern with two letters swapped, or with one more, one less or one other."""
+    for at in range(1, len(pattern) + 1):
+        head, tail = pattern[:at], pattern[at:]
+        if "*" in pattern and not (head[-1].isalpha() and tail[:1].isalpha()):
+            continue  # `delete_*` is no slip for `deleted_files`.
+        yield head + tail[1:2] + tail[:1] + tail[2:]
+        yield head + "?" + tail
+        yield head + tail[1:]
+        if len(pattern.strip("*")) > 5:  # Short words, such as lock and look, differ so by chance.
+            yield head + "?" + tail[1:]
