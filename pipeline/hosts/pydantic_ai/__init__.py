@@ -20,10 +20,13 @@ from pydantic_ai.capabilities import (
 )
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
+from pydantic_graph import End
 
+from pipeline.hosts.pydantic_ai.delegates import Delegate, Delegation
 from pipeline.hosts.pydantic_ai.model import HookedModel
+from pipeline.hosts.pydantic_ai.pauses import Resumed, spell_out
 from pipeline.hosts.pydantic_ai.tools import JudgedToolset, catch_up, run_output, run_tool
-from pipeline.hosts.pydantic_ai.turn import AgentTurn, Policy, caller, calling
+from pipeline.hosts.pydantic_ai.turn import AgentTurn, Caller, Policy, caller, calling
 
 __all__ = ["wrap"]
 
@@ -92,9 +95,9 @@ def _with_hooks(policy: Policy | None, options: dict[str, Any]) -> dict[str, Any
     if outer := next((one.turn for one in given if isinstance(one, Hooked)), None):
         if policy is None:
             return options
-        turn = AgentTurn(outer.policy.around(policy), outer.parent, options)
-    elif parent := caller.get():
-        turn = AgentTurn(parent.policy.around(policy) if policy else parent.policy, parent, options)
+        turn = AgentTurn(outer.policy.around(policy), outer.caller, options)
+    elif by := caller.get():
+        turn = AgentTurn(by.turn.policy.around(policy) if policy else by.turn.policy, by, options)
     elif policy:
         turn = AgentTurn(policy, None, options)
     else:
@@ -112,7 +115,16 @@ def _reach_delegates() -> None:
 
     @wraps(plain)
     def iter(self: Agent[Any, Any], *args: Any, **options: Any) -> Any:
-        return plain(self, *args, **_with_hooks(None, options))
+        options = _with_hooks(None, options)
+        given = options.get("capabilities") or ()
+        turn = next((one.turn for one in given if isinstance(one, Hooked)), None)
+        if turn and isinstance(turn.caller, Delegation):
+            delegate = Delegate(turn, turn.caller, options.get("output_type") or self.output_type)
+            options["capabilities"] = [*given, delegate]
+            return delegate.watching(plain(self, *args, **options))
+        if turn and turn.resumes:
+            options["capabilities"] = [*given, Resumed(turn)]
+        return plain(self, *args, **options)
 
     Agent.iter = iter  # type: ignore[method-assign]
 
@@ -137,8 +149,8 @@ class Hooked(AbstractCapability[Any]):
     def get_wrapper_model(self, model: Model) -> Model:
         return HookedModel(model, self.turn)
 
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
-        return JudgedToolset(toolset) if self.turn.policy.hooks.tool else None
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return JudgedToolset(toolset)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         await self.turn.begin(ctx)
@@ -155,7 +167,7 @@ class Hooked(AbstractCapability[Any]):
     ) -> Any:
         self.turn.ctx = ctx
         await catch_up(self.turn, ctx)
-        with calling(self.turn):
+        with calling(Caller(self.turn)):
             return await handler(request_context)
 
     async def wrap_tool_execute(
@@ -165,10 +177,10 @@ class Hooked(AbstractCapability[Any]):
         self.turn.tools_spoke |= isinstance(value, ToolReturn) and bool(value.content)
         return value
 
-    async def after_run(self, ctx: RunContext[Any], *, result: Any) -> Any:
-        """A tool's own `requires_approval` comes by no other hook, and the turn must outlast it."""
-        if isinstance(result.output, DeferredToolRequests):
-            await self.turn.keep(ctx, result.response, pausing=True)
+    async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
+        if isinstance(result, End) and isinstance(result.data.output, DeferredToolRequests):
+            spell_out(self.turn, result.data.output)
+            await self.turn.keep(ctx, pausing=True)
         return result
 
     async def wrap_output_process(

@@ -44,9 +44,9 @@ def as_json(value: Any) -> Any:
     return freeze(to_jsonable_python(value, bytes_mode="base64", serialize_unknown=True))
 
 
-def noted(response: ai.ModelResponse, **notes: Any) -> dict[str, Any]:
-    """The response's metadata with these notes of ours."""
-    metadata = response.metadata or {}
+def noted(message: ai.ModelMessage, **notes: Any) -> dict[str, Any]:
+    """The message's metadata with these notes of ours."""
+    metadata = message.metadata or {}
     return {**metadata, OURS: {**metadata.get(OURS, {}), **notes}}
 
 

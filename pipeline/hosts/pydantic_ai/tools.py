@@ -4,11 +4,12 @@ import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from attrs import evolve, frozen
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_ai import RunContext, ToolDenied
+from pydantic_ai import RunContext, ToolApproved, ToolDenied, UserError
 from pydantic_ai import exceptions as errors
 from pydantic_ai import messages as ai
 from pydantic_ai.output import OutputContext
@@ -34,6 +35,8 @@ from pipeline import (
     resolved,
     thaw,
 )
+from pipeline.hosts.pydantic_ai import pauses
+from pipeline.hosts.pydantic_ai.delegates import Delegation
 from pipeline.hosts.pydantic_ai.messages import (
     as_json,
     read_call,
@@ -45,9 +48,10 @@ from pipeline.hosts.pydantic_ai.messages import (
     written_return,
 )
 from pipeline.hosts.pydantic_ai.model import declared
-from pipeline.hosts.pydantic_ai.turn import AgentTurn, calling
+from pipeline.hosts.pydantic_ai.turn import AgentTurn, Caller, calling
 from pipeline.hosts.translation import Answer, Declared, Real, arguments, cannot_wait, restored
 from pipeline.values.ids import new_id
+from pipeline.values.pauses import Decided
 
 Handler = Callable[[Any], Awaitable[Any]]
 _DEFERRALS = (errors.ApprovalRequired, errors.CallDeferred)
@@ -161,13 +165,11 @@ async def run_tool(
     handler: Handler,
 ) -> Any:
     """What the tool gives Pydantic AI, once it has been through the layers."""
-    if not turn.policy.hooks.tool:
-        turn.host.notes["tool_ran"] = True
-        with calling(turn):
-            return await handler(typed)
     offered = dict((ctx.tool_manager and ctx.tool_manager.tools) or {})
-    typed = {name: _listed(value) for name, value in typed.items()}
     made = given = read_call(part)
+    if not (turn.policy.hooks.tool or ctx.tool_call_approved):
+        return await _with_no_layers(turn, made, _note(made, made.args), partial(handler, typed))
+    typed = {name: _listed(value) for name, value in typed.items()}
     if made.malformed is not None or not _converts(offered.get(made.name)):
         given = ToolCall(made.name, as_json(typed), made.id)  # A hook may have mended them.
     note = _resumed(turn, ctx, made, given)
@@ -191,10 +193,10 @@ async def run_tool(
         binding = _spelled(args) if turn.policy.judges else None
         token = _judged.set(_Judged(call.id, binding, renamed, note["approved"]))
         try:
-            with calling(turn):
-                if chosen and chosen.args_validator_func and (renamed or args != typed):
+            if chosen and chosen.args_validator_func and (renamed or args != typed):
+                with calling(Caller(turn)):
                     await resolved(chosen.args_validator_func(ctx, **args))
-                value = _listed(await handler(args))
+            value = _listed(await Delegation(turn, note, ours.redacted).run(partial(handler, args)))
         except errors.SkipToolExecution as skip:
             return Success(_read(skip.result)), skip
         except _TOLD as error:
@@ -209,6 +211,18 @@ async def run_tool(
     finally:
         await turn.keep(ctx)
     return _given_back(answer, told)
+
+
+async def _with_no_layers(
+    turn: AgentTurn, call: ToolCall, note: dict[str, Any], body: Callable[[], Any]
+) -> Any:
+    """A delegate may still have layers of its own, and pause."""
+    turn.host.notes["tool_ran"] = True
+    try:
+        return await Delegation(turn, note, None).run(body)
+    finally:
+        if "asks" in note:
+            turn.deferred[_key(call)] = note
 
 
 def _own(ctx: Context, final: ToolCall, given: ToolCall, typed: dict[str, Any]) -> Any:
@@ -238,18 +252,20 @@ async def _through(
                 signals=_DEFERRALS,
             )
     except _DEFERRALS as deferral:
-        turn.deferred[_key(call)] = {**note, "outside": isinstance(deferral, errors.CallDeferred)}
+        outside, metadata = isinstance(deferral, errors.CallDeferred), as_json(deferral.metadata)
+        turn.deferred[_key(call)] = {**note, "outside": outside, "metadata": metadata}
         raise
     except Paused as pause:
         pending = turn.host.run.waiting.get(at)
         if pending is None:
             raise
-        if pending.kind == "credential" or note.get("outside") is not None:
+        if pending.kind == "credential" or note.get("is_over"):
             turn.host.run.withdraw(at)
             raise cannot_wait(pause, "Pydantic AI has no way to ask for that here.") from None
-        turn.deferred[_key(call)] = note
         shown = pending.call or call
         metadata = {"reason": pending.reason, "name": shown.name, "args": thaw(shown.args)}
+        note.pop("asks", None)  # They are asked again once the call gets past the layers.
+        turn.deferred[_key(call)] = {**note, "outside": False, "metadata": metadata}
         raise errors.ApprovalRequired(metadata) from None
 
 
@@ -258,24 +274,32 @@ def _key(call: ToolCall) -> str:
     return f"{call.name}:{call.id}"
 
 
+def _note(call: ToolCall, made: Mapping[str, Any]) -> dict[str, Any]:
+    """What is kept of a call while it is deferred.
+
+    It has the arguments that the model `made`, the `args` that enter the stack, its place `at` in
+    the turn, and whether a question of the tool's own was `approved`.
+    """
+    names = {"id": call.id, "name": call.name}
+    return {**names, "made": made, "args": call.args, "at": [new_id()], "approved": False}
+
+
 def _resumed(
     turn: AgentTurn, ctx: RunContext[Any], raw: ToolCall, call: ToolCall
 ) -> dict[str, Any]:
-    """The note of a call. If that was waiting for us, its decision is passed to the run.
-
-    The note has the arguments that the model `made`, the `args` that enter the stack, its place
-    `at` in the turn, and whether a question of the tool's own was `approved`.
-    """
+    """The note of a call. If that was waiting for us, its decision is passed to the run."""
     run, note, approved = turn.host.run, turn.deferred.pop(_key(call), None), ctx.tool_call_approved
     said = next((one for one in reversed(ctx.messages) if isinstance(one, ai.ModelResponse)), None)
     calls = [one for one in (said.tool_calls if said else ()) if one.tool_call_id == call.id]
     calls = [one for one in calls if approved and one.tool_name == call.name]
     made = read_call(calls[0]).args if calls else raw.args  # The history has no reviewer's edit.
-    fresh = {"id": call.id, "name": call.name, "made": made, "args": call.args, "at": [new_id()]}
+    fresh = _note(call, made)
     if not (note and approved):
         return {**fresh, "approved": approved}
     if calls and note["made"] != made:
-        return {**fresh, "approved": False}  # What was asked about is another call.
+        return fresh  # What was asked about is another call.
+    if "asks" in note:
+        return note  # type: ignore[no-any-return]
     edited = raw.args != note["made"]
     if pending := run.waiting.get(tuple(note["at"])):
         run.resume({pending.id: Edit(call.args) if edited else Approve()})
@@ -314,7 +338,7 @@ async def catch_up(turn: AgentTurn, ctx: RunContext[Any]) -> None:
         tool = ctx.tool_manager and (ctx.tool_manager.tools or {}).get(note["name"])
         tools = {note["name"]: _tool(tool, ctx)} if tool else {}
         call = ToolCall(note["name"], note["args"], note["id"])
-        answer = await _through(turn, ctx, call, real, tools, {**note, "outside": False})
+        answer = await _through(turn, ctx, call, real, tools, {**note, "is_over": True})
         if not pending or part.outcome == "denied":  # Or else an edit did not validate.
             written = written_return(answer.value, part)
             part.content, part.outcome = written.content, written.outcome
@@ -324,8 +348,8 @@ async def run_output(
     turn: AgentTurn, ctx: RunContext[Any], about: OutputContext, output: Any, handler: Handler
 ) -> Any:
     """An output function acts as any tool does, so its call is judged, under its own name."""
-    if not (about.has_function and turn.policy.hooks.tool):
-        with calling(turn):
+    if not about.has_function:
+        with calling(Caller(turn)):
             return await handler(output)
     args = as_json(output)
     schema = about.object_def.json_schema if about.object_def else {}
@@ -334,6 +358,46 @@ async def run_output(
         args = {names[0] if names else "response": args}  # A lone argument comes bare.
     id = about.tool_call.tool_call_id if about.tool_call else ""
     call = ToolCall(about.function_name or "", args, id)
+    note = turn.deferred.pop(_key(call), None) or _note(call, call.args)
+    if turn.waits(note):
+        _decide_output(turn, note, call)
+    try:
+        if turn.policy.hooks.tool:
+            return await _output_through(turn, ctx, call, note, partial(handler, output))
+        return await _with_no_layers(turn, call, note, partial(handler, output))
+    except errors.ApprovalRequired:
+        note = turn.deferred.get(_key(call), note)
+        if turn.waits(note):
+            note["asks"] = [pauses.ask(call, note["metadata"])]
+        if "asks" not in note:
+            raise
+    if not (about.allows_deferred_tools or isinstance(turn.caller, Delegation)):
+        raise UserError(
+            f"The output function {call.name} needs an approval, so the call was not made. Add "
+            "`DeferredToolRequests` to the agent's output types."
+        )
+    return pauses.requests(note["asks"])
+
+
+def _decide_output(turn: AgentTurn, note: dict[str, Any], call: ToolCall) -> None:
+    """Pass on the answer about an output function. An edit is in its arguments already."""
+    run, at = turn.host.run, tuple(note["at"])
+    pending, answer = run.waiting[at], turn.answers.approvals.get(note["asks"][0]["id"])
+    if answer is False or isinstance(answer, ToolDenied):
+        run.resume({pending.id: Reject(answer.message if answer else "")})
+    elif getattr(answer, "override_args", None) is not None:
+        run.decide(at, Decided(Approve(), call, pending.reason))
+    elif answer is True or isinstance(answer, ToolApproved):
+        run.resume({pending.id: Approve()})
+
+
+async def _output_through(
+    turn: AgentTurn,
+    ctx: RunContext[Any],
+    call: ToolCall,
+    note: dict[str, Any],
+    body: Callable[[], Any],
+) -> Any:
     told: list[tuple[str, Exception]] = []
 
     async def real(ours: Context, final: ToolCall) -> tuple[Outcome[ToolResult], Any]:
@@ -343,8 +407,7 @@ async def run_output(
                 "done. Edit the answer in a `model` layer."
             )
         try:
-            with calling(turn):
-                value = await handler(output)
+            value = await Delegation(turn, note, ours.redacted).run(body)
         except (*_TOLD, ValidationError) as error:
             told.append((str(error), error))
             return Failure(ToolError(str(error))), None
@@ -352,7 +415,6 @@ async def run_output(
 
     tools = {call.name: Tool(call.name, "", {}, Declared())}
     try:
-        note = {"at": [new_id()], "outside": False}
         result, native, untouched = await _through(turn, ctx, call, real, tools, note)
     finally:
         await turn.keep(ctx)

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pydantic_ai import RunContext
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai import DeferredToolResults, RunContext
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 
 from pipeline import Context, Delete, Hooks, Set, thaw
 from pipeline.core.layer import leaves
@@ -59,13 +60,20 @@ class Policy:
         return self._around[inner]
 
 
-caller: ContextVar["AgentTurn | None"] = ContextVar("hookstack_pydantic_ai_caller", default=None)
+class Caller:
+    """The turn on whose behalf any agent that starts now is run."""
+
+    def __init__(self, turn: "AgentTurn") -> None:
+        self.turn = turn
+
+
+caller: ContextVar[Caller | None] = ContextVar("hookstack_pydantic_ai_caller", default=None)
 
 
 @contextmanager
-def calling(turn: "AgentTurn | None") -> Iterator[None]:
-    """Make any agent that is run inside a delegate of this turn. One that a layer runs is none."""
-    token = caller.set(turn)
+def calling(by: Caller | None) -> Iterator[None]:
+    """Make any agent that is run inside this caller's delegate. One that a layer runs is none."""
+    token = caller.set(by)
     try:
         yield
     finally:
@@ -73,18 +81,18 @@ def calling(turn: "AgentTurn | None") -> Iterator[None]:
 
 
 class AgentTurn:
-    """One agent's run. A delegate's has a `parent`, whose `host` it shares."""
+    """One agent's run. A delegate's has a `caller`, whose `host` it shares."""
 
     host: HostTurn
     ctx: RunContext[Any]
 
-    def __init__(
-        self, policy: Policy, parent: "AgentTurn | None", options: Mapping[str, Any]
-    ) -> None:
-        self.policy, self.parent = policy, parent
+    def __init__(self, policy: Policy, caller: Caller | None, options: Mapping[str, Any]) -> None:
+        self.policy, self.caller = policy, caller
+        self.deferred: dict[str, Any] = {}  # A note for each call that waits for an answer.
+        self.answers = options.get("deferred_tool_results") or DeferredToolResults()
         self.tools_spoke = False  # Whether a tool has had text put in a user's message.
         self.has_refused = False
-        self._resumes = options.get("deferred_tool_results") is not None
+        self.resumes = options.get("deferred_tool_results") is not None
         self._is_named = options.get("conversation_id") not in (None, "new")
         self._is_first = not (options.get("message_history") or options.get("conversation"))
 
@@ -93,8 +101,10 @@ class AgentTurn:
         self.ctx = ctx
         self.stacks = self.policy.stacks.named((ctx.agent and ctx.agent.name) or "agent")
         given = _hook_state(ctx)
-        if self.parent:
-            self.host = self.parent.host
+        if self.caller:
+            self.host = self.caller.turn.host
+            if self.resumes:  # Its tool has taken its `DeferredToolRequests`, and answers them.
+                self.deferred = self.host.notes.pop(f"deferred:{ctx.conversation_id}", {})
             if given:
                 await self.host.run.apply(*(Set(key, value) for key, value in given.items()))
             return
@@ -120,20 +130,18 @@ class AgentTurn:
         run = begin(given)
         stored = await run.apply()
         copied = {} if policy.durable else self._own(_copy_in(ctx.messages))
-        pause = _latest(stored.get(PAUSE), copied.pop(PAUSE, None)) if self._resumes else None
+        pause = _latest(stored.get(PAUSE), copied.pop(PAUSE, None)) if self.resumes else None
         copied = {key: value for key, value in copied.items() if key not in stored}
         if pause or copied:
             run = begin({**copied, **given}, pause and _trusted(pause["run"]))
             await run.apply()
         self.host = HostTurn(run, pause["notes"] if pause else {})
+        self.deferred = self.host.notes.setdefault("deferred:", {})
         await self.keep(ctx)
 
-    @property
-    def deferred(self) -> dict[str, Any]:
-        """A note for each of this agent's calls that has to be answered from outside."""
-        conversation = self.ctx.conversation_id if self.parent else ""
-        notes: dict[str, Any] = self.host.notes.setdefault(f"deferred:{conversation}", {})
-        return notes
+    def waits(self, note: Mapping[str, Any]) -> bool:
+        """Whether a layer has asked about this call."""
+        return tuple(note["at"]) in self.host.run.waiting
 
     def within(self, ctx: RunContext[Any], history: History, send: Send | None = None) -> Context:
         """The context for one call."""
@@ -146,7 +154,7 @@ class AgentTurn:
             deps=ctx.deps,
             send=send,
             message=message,
-            delegated=self.parent is not None,
+            delegated=self.caller is not None,
         )
 
     def history(
@@ -164,8 +172,10 @@ class AgentTurn:
     async def keep(
         self, ctx: RunContext[Any], response: ModelResponse | None = None, pausing: bool = False
     ) -> None:
-        """Save any pause. With no store, copy the session's state onto the latest response."""
-        if self.parent:  # Its caller's call ends after it, and is kept then.
+        """Save any pause. With no store, copy the session's state onto this run's last message."""
+        if self.caller:  # Its caller's call ends after it, and is kept then.
+            if pausing:
+                self.host.notes[f"deferred:{ctx.conversation_id}"] = self.deferred
             return
         run, notes = self.host.run, self.host.notes
         if self.deferred or (pausing and any(key.startswith(TURN) for key in run.local)):
@@ -177,13 +187,14 @@ class AgentTurn:
         state = thaw(self._own(run.state))
         if state == _copy_in(ctx.messages):
             return
-        if response is None:
-            responses = (one for one in reversed(ctx.messages) if isinstance(one, ModelResponse))
-            response = next(responses, None)
-            # An earlier run's is the caller's own object, which only a new pause may change.
-            if response is None or (response.run_id != ctx.run_id and PAUSE not in state):
+        last = response or next(reversed(ctx.messages), None)
+        if last is None or not (response or last.run_id == ctx.run_id):
+            if not pausing:
                 return
-        response.metadata = noted(response, state=state)
+            # `new_messages()` must have the pause, and an earlier run's messages are the caller's.
+            last = ModelRequest([], run_id=ctx.run_id, conversation_id=ctx.conversation_id)
+            ctx.messages.append(last)
+        last.metadata = noted(last, state=state)
 
     def _own(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The keys that belong to the conversation."""
@@ -206,6 +217,14 @@ def _copy_in(messages: Sequence[ModelMessage]) -> Mapping[str, Any]:
         if message.metadata and "state" in message.metadata.get(OURS, ()):
             return message.metadata[OURS]["state"]  # type: ignore[no-any-return]
     return {}
+
+
+def drop_pause(messages: list[ModelMessage]) -> None:
+    """Take a pause that is being resumed out of a history, with all that its delegates said."""
+    for at, message in enumerate(messages):
+        if PAUSE in (state := _copy_in([message])):
+            rest = {key: value for key, value in state.items() if key != PAUSE}
+            messages[at] = replace(message, metadata=noted(message, state=rest))
 
 
 def _latest(stored: str | None, copied: str | None) -> Any:

@@ -25,7 +25,6 @@ from pydantic_ai import (
     ToolApproved,
     ToolReturn,
     UsageLimits,
-    UserError,
     WebSearchTool,
 )
 from pydantic_ai import messages as ai
@@ -509,8 +508,8 @@ async def test_a_delegates_call_is_approved_by_a_handler_of_its_own(pay, paid):
     assert (await wrap(delegating(inner), ASK).run("hi")).output == "done" and paid == ["ann"]
 
 
-async def test_a_tool_passes_on_its_delegates_pause(pay, paid):
-    inner, held = agent_for(Script(PAY, "paid"), tools=[pay]), []
+async def test_a_delegates_own_deferral_is_left_to_its_tool(pay, paid):
+    inner, held = agent_for(Script(PAY, "paid"), tools=[Tool(pay, requires_approval=True)]), []
 
     async def ask(ctx: RunContext, question: str) -> str:
         if ctx.tool_call_approved:
@@ -520,7 +519,9 @@ async def test_a_tool_passes_on_its_delegates_pause(pay, paid):
 
     outer = agent_for(Script(ToolCall("ask", {"question": "?"}), "done"), tools=[ask])
     paused = await wrap(outer, ASK).run("hi")
-    assert not paid
+    assert paused.output.approvals[0].tool_name == "ask"
+    paused = await approved(wrap(outer, ASK), paused)
+    assert paused.output.approvals[0].tool_name == "pay" and not paid
     assert (await approved(wrap(outer, ASK), paused)).output == "done" and paid == ["ann"]
 
 
@@ -658,13 +659,6 @@ async def test_a_sessions_quota_holds_for_runs_from_the_same_history():
     assert (
         sum(isinstance(one, LimitExceeded) for one in outcomes) == 2 and len(script.requests) == 3
     )
-
-
-async def test_a_delegate_that_cannot_wait_does_not_make_the_call(pay, paid):
-    inner = agent_for(Script(PAY), tools=[pay], output_type=str)
-    with pytest.raises(UserError, match="DeferredToolRequests"):
-        await wrap(delegating(inner), ASK).run("hi")
-    assert not paid
 
 
 async def test_a_blocking_tools_delegate_is_reached(pay, paid):
