@@ -17,7 +17,6 @@ from pipeline.values.extras import require
 
 require("google.adk", "adk")
 
-from google.adk import agents
 from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
@@ -29,15 +28,16 @@ from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow import BaseNode
 
 from pipeline.hosts.adk.model import HookedLlm, HookedSummarizer, remember, with_hooked_models
+from pipeline.hosts.adk.nested import RESUMABLE, WORKFLOWS
 from pipeline.hosts.adk.tools import run_tool
-from pipeline.hosts.adk.turn import Hooked, turn_of
+from pipeline.hosts.adk.turn import Hooked, current, turn_of
 from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import Declared
 
 __all__ = ["wrap"]
 
 A = TypeVar("A", bound=BaseAgent)
-_KNOWN = {BaseAgent, LlmAgent, agents.SequentialAgent, agents.ParallelAgent, agents.LoopAgent}
+_KNOWN = {BaseAgent, LlmAgent, *WORKFLOWS}
 
 
 def wrap(agent: A, hooks: Hooks, *, store: Store | str | None = None) -> A:
@@ -151,8 +151,10 @@ def _hook(agent: BaseAgent, copies: _Copies) -> None:
     if isinstance(agent, LlmAgent):
         copies.asking.append(agent)
         if not isinstance(agent, _Overrides):
-            object.__setattr__(agent, "__class__", _hooked_class(type(agent)))
+            object.__setattr__(agent, "__class__", _hooked_class(_Overrides, type(agent)))
             agent._hooked = None  # type: ignore[attr-defined]
+    elif isinstance(agent, WORKFLOWS) and not isinstance(agent, _Checkpointed):
+        object.__setattr__(agent, "__class__", _hooked_class(_Checkpointed, type(agent)))
     # An agent of a class of your own often holds its children in attributes as well.
     for held in vars(agent), agent.__pydantic_private__ or {}:
         for name in [name for name in held if name not in ("parent_agent", "sub_agents")]:
@@ -206,6 +208,15 @@ class _Overrides:
         return await run_tool(self, self._hooked, partial(_reached, self), tool, args, tool_context)
 
 
+class _Checkpointed:
+    """For a workflow. Inside an `AgentTool` it notes each step, so that it can be resumed."""
+
+    def run_async(self, parent_context: InvocationContext) -> Any:
+        if (call := current.get()) and call.nested:
+            parent_context = parent_context.model_copy(update={"resumability_config": RESUMABLE})
+        return super().run_async(parent_context)  # type: ignore[misc]
+
+
 # ADK reads a callback's signature at each call.
 for _callback in remember, _Overrides._run_tool:
     _callback.__signature__ = signature(_callback)  # type: ignore[union-attr]
@@ -234,6 +245,6 @@ def _hook_compaction(agent: LlmAgent, invocation: InvocationContext) -> None:
 
 
 @cache
-def _hooked_class(kind: Any) -> Any:
+def _hooked_class(overrides: type, kind: Any) -> Any:
     members = {"__module__": __name__, "_hooked": PrivateAttr()}
-    return type(kind)(kind.__name__, (_Overrides, kind), members)
+    return type(kind)(kind.__name__, (overrides, kind), members)

@@ -150,7 +150,7 @@ class HookedLlm(BaseLlm):
     async def _answer(self, given: LlmRequest, emit: Emit | None) -> LlmResponse | None:
         adk = _contexts[given]
         turn = turn_of(adk, self.hooked)
-        if turn.is_waiting(adk.agent_name):
+        if turn.is_waiting(adk.session, adk.agent_name):
             return None  # Outside a resumable app, ADK goes on once any one call is decided.
         self.hooked.spelling.check(given.tools_dict)
         gemini = _AdkRequest(given, self.model, adk.session.events)
@@ -178,7 +178,7 @@ class HookedLlm(BaseLlm):
             )
         said = [answer.value.unwrap().message] if isinstance(answer.value, Success) else []
         tools = {tool.name: tool for tool in whole.tools}
-        turn.asked[adk.agent_name] = Asked((*whole.messages, *said), tools)
+        turn.asked[adk.session.id, adk.agent_name] = Asked((*whole.messages, *said), tools)
         response = _response(answer)
         if (
             turn.host.refusal is not None

@@ -17,16 +17,11 @@ from google.genai import types
 from returns.result import Success
 
 from pipeline import (
-    Approve,
     Context,
-    Edit,
     HookError,
-    InvalidInput,
     Media,
     Outcome,
     Paused,
-    Pending,
-    Reject,
     ToolCall,
     ToolError,
     ToolResult,
@@ -35,10 +30,12 @@ from pipeline import (
     thaw,
 )
 from pipeline.formats.gemini import from_content, from_part, from_request, to_part
+from pipeline.hosts.adk import confirmations
 from pipeline.hosts.adk.model import TRANSFER, described
-from pipeline.hosts.adk.turn import AdkTurn, Asked, Hooked, turn_of
+from pipeline.hosts.adk.nested import Nested
+from pipeline.hosts.adk.turn import AdkTurn, Asked, Hooked, nested_note, turn_of, under_way
 from pipeline.hosts.translation import arguments, cannot_wait, latest_question, restored
-from pipeline.values.pauses import Decision, Path
+from pipeline.values.pauses import Path
 
 _UNCONFIRMED = {"error": "This tool call requires confirmation, please approve or reject."}
 
@@ -63,12 +60,13 @@ async def run_tool(
         return None
     turn, id = turn_of(adk, hooked), adk.function_call_id or ""
     event, at = _place(adk, tool.name, args)
+    run, notes, note = turn.host.run, turn.host.notes, nested_note(at)
     if adk.tool_confirmation and event:
-        turn.asking_again[id] = event
-        if pending := turn.host.run.waiting.get(at):
-            turn.host.run.resume({pending.id: _decision(adk.tool_confirmation, pending)})
+        turn.asking_again[adk.session.id, id] = event
+        if (pending := run.waiting.get(at)) and confirmations.answers_to(pending, adk):
+            run.resume({pending.id: confirmations.decision(adk.tool_confirmation, pending)})
             adk.tool_confirmation = None  # It is no answer to any question of the tool's own.
-    asked = turn.asked.get(adk.agent_name) or await _recalled(agent, adk)
+    asked = turn.asked.get((adk.session.id, adk.agent_name)) or await _recalled(agent, adk)
     known = asked.tools.get(tool.name) or _declared(tool)
     if not hooked.hooks.tool:  # Nobody judges the arguments, so ADK alone checks them.
         known = evolve(known, schema={})
@@ -84,8 +82,11 @@ async def run_tool(
             raise ToolError(f"There is no tool named {call.name!r}.")
         decided[:] = ctx.decisions
         given = restored(arguments(ctx, call, args), freeze(args), args)
-        with turn.calling(hooked, adk, delegates=isinstance(chosen, AgentTool)):
-            value, failed = await _run(agent, reach(chosen), given, adk)
+        chosen = reach(chosen)
+        if isinstance(chosen, AgentTool) and getattr(chosen.agent, "mode", "") != "single_turn":
+            value, failed = await _delegate(agent, chosen, given, ctx, note)
+        else:
+            value, failed = await _run(agent, chosen, given, adk)
         return Success(_result(value, failed or _asks(adk))), value
 
     with turn.calling(hooked, adk):
@@ -104,8 +105,10 @@ async def run_tool(
         except Paused as pause:
             _ask_the_client(turn, pause, at, adk)
             return dict(_UNCONFIRMED)
+    if note in notes:  # A layer answered for an agent that was waiting. Late answers run nothing.
+        notes[note] = []
     if _asks(adk):  # The tool will be called again, and what was decided about it still holds.
-        turn.host.run.decide(at, *decided)
+        run.decide(at, *decided)
     if turn.host.refusal is not None:
         adk.actions.skip_summarization = None  # The next model call gives the refusal.
         adk.actions.transfer_to_agent = None
@@ -268,38 +271,52 @@ def _with_parts(value: Any, depth: int = 2) -> Any:
 
 
 def _ask_the_client(turn: AdkTurn, pause: Paused, at: Path, adk: AdkContext) -> None:
-    pending = turn.host.run.waiting.get(at)
-    if pending is None:  # It comes from inside an `AgentTool`.
+    pending, nested = turn.host.run.waiting.get(at), under_way().nested
+    if pending is None:  # It comes from further in, and could not wait there.
         raise pause
     why = ""
-    if not turn.owns(adk):
-        why = "ADK cannot resume inside an AgentTool. Make that agent a `single_turn` sub-agent."
-    elif pending.kind == "credential":
+    if pending.kind == "credential":
         why = "ADK would store the secret in an event. Use its own `request_credential`."
+    elif nested and not nested.can_resume(adk):
+        why = (
+            "Inside an AgentTool, ADK cannot resume an agent that your own code runs. Run it from "
+            "an LlmAgent, or a Sequential, Parallel or Loop agent."
+        )
     if why:
         turn.host.run.withdraw(at)
         raise cannot_wait(pause, why)
-    shown = pending.call and {"name": pending.call.name, "args": thaw(pending.call.args)}
-    adk.request_confirmation(hint=pending.reason, payload=shown)
+    _request(adk, pending.reason, confirmations.shown(pending))
+
+
+def _request(adk: AdkContext, hint: str, payload: Any = None) -> None:
+    adk.request_confirmation(hint=hint, payload=payload)
     adk.actions.skip_summarization = True
+    if nested := under_way().nested:
+        nested.paused = True
 
 
-def _decision(confirmation: ToolConfirmation, pending: Pending) -> Decision:
-    """A client may send back the payload that it was shown, with or without changes."""
-    payload = confirmation.payload or {}
-    if not confirmation.confirmed:
-        said = payload if isinstance(payload, dict) else {"reason": payload}
-        return Reject(str(said.get("reason") or ""), by=str(said.get("by") or ""))
-    name, shown = (pending.call.name, pending.call.args) if pending.call else ("", {})
-    if not (
-        isinstance(payload, dict)
-        and payload.keys() <= {"name", "args", "reason", "by"}
-        and payload.get("name", name) == name
-        and isinstance(payload.get("args", {}), dict)
-    ):
-        raise InvalidInput(
-            'To edit a call, confirm it with the payload {"args": {...}}, which may also have '
-            '"by". This payload has something else, so the call was not made, and still waits.'
-        )
-    args, by = payload.get("args", shown), str(payload.get("by") or "")
-    return Approve(by=by) if args == shown else Edit(args, by=by)
+async def _delegate(
+    agent: Any, tool: AgentTool, args: Any, ctx: Context, note: str
+) -> tuple[Any, bool]:
+    """Run an `AgentTool`, or go on with it. While it waits, the turn's `note` has its events."""
+    turn, hooked, adk, outer = under_way()
+    notes, nested = turn.host.notes, Nested(tool, adk, outer)
+    if note in notes:
+        if not notes[note]:
+            raise ToolError("This call was refused while it waited.")
+        tool = nested.resuming(notes[note])
+        nested.paused = True
+        adk.tool_confirmation = ToolConfirmation(confirmed=True)  # Or it would not have started.
+    try:
+        with turn.calling(hooked, adk, nested):
+            outcome = await _run(agent, tool, args, adk)
+    finally:  # After an error too, so that a second try repeats nothing.
+        if nested.paused and nested.session:
+            notes[note] = nested.saved(ctx)
+    events = nested.session.events if nested.paused and nested.session else []
+    if questions := confirmations.open_questions(events):
+        turn.passing_on[adk.session.id, adk.function_call_id] = list(questions.values())
+        _request(adk, f"A call inside {tool.name} waits for a person.")
+        raise _Unconfirmed
+    notes.pop(note, None)
+    return outcome

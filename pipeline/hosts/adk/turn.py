@@ -11,17 +11,22 @@ from google.adk.agents.context import Context as AdkContext
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.events import Event
 from google.adk.flows.llm_flows.functions import generate_request_confirmation_event
-from google.adk.sessions import InMemorySessionService
+from google.adk.sessions import InMemorySessionService, Session
 from google.genai import types
 
 from pipeline import Context, Hooks, Message, Tool
+from pipeline.hosts.adk import confirmations
+from pipeline.hosts.adk.confirmations import Question, call_of
+from pipeline.hosts.adk.nested import Nested
 from pipeline.hosts.adk.state import SessionState
 from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import ByIdentity, HostTurn
 from pipeline.runtime import Runtime, Send, Stacks
 from pipeline.stores import Store
+from pipeline.values.pauses import Path
 
 SAVED = "hookstack"  # In an event's `custom_metadata`: what a paused turn needs to go on.
+_NESTED = "nested"
 
 
 @frozen(eq=False, slots=False)
@@ -58,7 +63,7 @@ class Call(NamedTuple):
     turn: "AdkTurn"
     hooked: Hooked
     adk: AdkContext
-    delegates: bool = False  # It is an `AgentTool`, whose agent gets a session that is thrown away.
+    nested: Nested | None  # The `AgentTool` that it is in.
 
 
 current: ContextVar[Call | None] = ContextVar("hookstack_adk_call", default=None)
@@ -67,7 +72,7 @@ _turns = ByIdentity[dict[Any, "AdkTurn"]]()
 
 def turn_of(invocation: InvocationContext | AdkContext, hooked: Hooked) -> "AdkTurn":
     """The turn that this context belongs to. Inside an `AgentTool`, that is the caller's."""
-    if (call := current.get()) and call.delegates:
+    if (call := current.get()) and call.nested:
         return call.turn
     known = _turns.keep(invocation.session, dict)
     if invocation.invocation_id not in known:
@@ -86,6 +91,11 @@ def turn_holding(event: Event) -> "AdkTurn | None":
     turns = [turn for known in _turns.values() for turn in known.values()]
     holding = (turn for turn in reversed(turns) if any(own.id == event.id for own in turn.events))
     return next(holding, None)
+
+
+def nested_note(at: Path) -> str:
+    """The name of the note that has the events of the `AgentTool` which waits at this place."""
+    return ":".join(map(str, (_NESTED, *at)))
 
 
 def under_way() -> Call:
@@ -109,8 +119,10 @@ class AdkTurn:
             hooked,
         )
         self.state = SessionState(invocation, hooked.store, lambda: under_way().adk)
-        self.asked: dict[str, Asked] = {}
-        self.asking_again: dict[str, Event] = {}  # By call id, the event that made the call.
+        self.asked: dict[tuple[str, str], Asked] = {}  # By session and agent.
+        # By session and call: the event that made it, and the questions from inside it.
+        self.asking_again: dict[tuple[str, str | None], Event] = {}
+        self.passing_on: dict[tuple[str, str | None], list[Question]] = {}
         self._agent, self._artifacts = invocation.agent, invocation.artifact_service
         self._saved = self._saved_by_a_pause()
         self._resumed = bool(self._saved)
@@ -151,15 +163,24 @@ class AdkTurn:
             artifact_service=self._artifacts,
         )
 
-    def is_waiting(self, agent_name: str) -> bool:
-        """Whether a person has yet to decide one of this agent's calls."""
-        return any(pending.agent_name == agent_name for pending in self.host.run.waiting.values())
+    def _nested_waiting(self) -> set[str]:
+        """The ids of the events that called an `AgentTool` which waits."""
+        notes = self.host.notes
+        return {name.split(":")[1] for name in notes if name.startswith(_NESTED) and notes[name]}
+
+    def is_waiting(self, session: Session, agent_name: str) -> bool:
+        """Whether a person has yet to decide one of this agent's calls, or one inside it."""
+        ids = {path[0] for path in self.host.run.waiting} | self._nested_waiting()
+        events = reversed(session.events) if ids else ()
+        return any(event.id in ids and event.author == agent_name for event in events)
 
     @contextmanager
-    def calling(self, hooked: Hooked, adk: AdkContext, delegates: bool = False) -> Iterator[None]:
+    def calling(
+        self, hooked: Hooked, adk: AdkContext, nested: Nested | None = None
+    ) -> Iterator[None]:
         """Make this the call that state, artifacts and side calls belong to."""
         outer = current.get()
-        token = current.set(Call(self, hooked, adk, delegates or bool(outer and outer.delegates)))
+        token = current.set(Call(self, hooked, adk, nested or (outer and outer.nested)))
         try:
             yield
         finally:
@@ -202,32 +223,66 @@ class AdkTurn:
         }
         if (refusal := self.host.refusal) is not None:  # Its instruction may need what was refused.
             events = _only(Event.model_validate(about | self.refusing(agent, refusal)))
-        self._running += 1
-        if self.owns(invocation):
+        is_own = self.owns(invocation)
+        if is_own:
             self._author = agent.name  # ADK gives the next message to the author of the last event.
+        elif (nested := under_way().nested) and not nested.session:
+            nested.session = invocation.session
+        if self._resumed or _is_answered(invocation.session):
+            events = self._resuming(events, invocation, agent)
+        self._running += 1
         try:
             async with aclosing(events):
                 async for event in events:
-                    if event.partial or not self.owns(invocation):
+                    self._pass_on(event, invocation.session)
+                    if event.partial or not is_own:
                         yield event
-                        continue
-                    self._mark(event, agent)
-                    with self.state.storing(event):
-                        yield event
-                    for asking in self._asking_again(event, invocation, agent):
-                        yield asking
+                    else:
+                        self._mark(event, agent)
+                        with self.state.storing(event):
+                            yield event
         finally:
             self._running -= 1
             await self.rest()
+
+    async def _resuming(
+        self, events: AsyncGenerator[Event, None], invocation: InvocationContext, agent: Any
+    ) -> AsyncGenerator[Event, None]:
+        """ADK asks only once about a call, and takes an agent that asks nothing to be done."""
+        session, has_asked = invocation.session, False
+
+        def is_waiting() -> bool:
+            return self.is_waiting(session, agent.name)
+
+        async with aclosing(events):
+            if self._resumed:
+                confirmations.take_answers(session.events, self.host.run.waiting.values())
+            async for event in events:
+                if not (event.actions.end_of_agent and is_waiting()):
+                    yield event
+                has_asked |= bool(event.long_running_tool_ids)
+                for asking in self._asking_again(event, invocation, agent):
+                    has_asked = True
+                    yield asking
+        if agent.parent_agent and not has_asked and is_waiting():
+            still_open = confirmations.open_questions(session.events)
+            own = [event for event in session.events if event.author == agent.name]
+            own = [event for event in own if event.invocation_id == invocation.invocation_id]
+            ids = confirmations.open_questions(own).keys() & still_open.keys()
+            yield confirmations.asking(own[-1], [still_open[id] for id in still_open if id in ids])
 
     async def rest(self) -> None:
         """Once no agent is running, store the writes that no event carried, as after an error."""
         if self._running:
             return
-        self._saved = self._as_json()
+        saved = self._as_json()
+        has_moved = self._nested_waiting() and saved != self._saved
+        self._saved = saved
         del self.host
-        if self.state.is_due:
-            await self.state.store(Event(invocation_id=self.id, author=self._author))
+        if has_moved or self.state.is_due:
+            event = Event(invocation_id=self.id, author=self._author)
+            event.custom_metadata = {SAVED: saved} if has_moved else None
+            await self.state.store(event)
 
     def refusing(self, agent: Any, refusal: str) -> dict[str, Any]:
         """The fields of a response that refuses. ADK would parse any text by an `output_schema`."""
@@ -246,17 +301,42 @@ class AdkTurn:
                 actions.rewind_before_invocation_id = event.invocation_id
         pauses = event.long_running_tool_ids or actions.requested_tool_confirmations
         if host.run.waiting or self._resumed or (pauses and host.run.local):
-            event.custom_metadata = {**(event.custom_metadata or {}), SAVED: self._as_json()}
+            self._saved = self._as_json()
+            event.custom_metadata = {**(event.custom_metadata or {}), SAVED: self._saved}
+
+    def _pass_on(self, event: Event, session: Session) -> None:
+        """Put the new questions from inside an `AgentTool` in place of the one about its call."""
+        if not (self.passing_on and event.long_running_tool_ids):
+            return
+        known, questions = confirmations.open_questions(session.events), []
+        for outer in confirmations.open_questions([event]).values():
+            inner = self.passing_on.pop((session.id, call_of(outer).get("id")), None)
+            new = [
+                confirmations.passed_on(one, outer) for one in inner or () if one.id not in known
+            ]
+            questions += new if inner else [outer]
+        if confirmations.open_questions([event]):
+            made = confirmations.asking(event, questions)
+            event.content, event.long_running_tool_ids = made.content, made.long_running_tool_ids
 
     def _asking_again(
         self, event: Event, invocation: InvocationContext, agent: Any
     ) -> Iterator[Event]:
-        """ADK itself asks the client only once about a call."""
-        ids = [id for id in event.actions.requested_tool_confirmations if id in self.asking_again]
-        for calling in {(made := self.asking_again.pop(id)).id: made for id in ids}.values():
+        session = invocation.session
+        asked = event.actions.requested_tool_confirmations if event.author == agent.name else ()
+        made = [self.asking_again.pop((session.id, id), None) for id in asked]
+        for calling in {calling.id: calling for calling in made if calling}.values():
             own = invocation.model_copy(update={"agent": agent})
             if asking := generate_request_confirmation_event(own, calling, event):
-                yield asking
+                self._pass_on(asking, session)
+                if asking.long_running_tool_ids:
+                    yield asking
+
+
+def _is_answered(session: Session) -> bool:
+    """Whether the client's last message has an answer, and so goes on with an earlier run."""
+    events = session.events
+    return bool(events and events[confirmations.last_message(events)].get_function_responses())
 
 
 async def _only(event: Event) -> AsyncGenerator[Event, None]:

@@ -13,9 +13,19 @@ from typing import Any
 from attrs import evolve
 from google.genai import models, types
 from pydantic import TypeAdapter
+from pydantic_core import to_json
 from returns.result import Failure
 
-from pipeline import Context, Message, ModelRequest, ModelResponse, Outcome, TextChunk
+from pipeline import (
+    Context,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Outcome,
+    TextChunk,
+    ToolResult,
+    thaw,
+)
 from pipeline.formats.gemini import (
     from_content,
     from_request,
@@ -87,6 +97,30 @@ def unjudged_removed(content: types.Content | None) -> types.Content | None:
         return content
     parts = [part for part in content.parts if part.inline_data or part.text == ""]
     return content.model_copy(update={"parts": parts}) if parts else None
+
+
+def redacted(content: types.Content, ctx: Context) -> types.Content:
+    """What may be stored of a content that was made inside this tool call.
+
+    Calls stay as they are, since those that wait must run so.
+    """
+
+    def kept(part: types.Part) -> types.Part:
+        if part.text and (text := ctx.redacted(Message.model(part.text)).text) != part.text:
+            return part.model_copy(update={"text": text})
+        if (told := part.function_response) and told.response:
+            result = ToolResult(
+                json.loads(to_json(told.response, bytes_mode="base64", fallback=str))
+            )
+            if (left := ctx.redacted(result)) != result:
+                told = told.model_copy(update={"response": thaw(left.value)})
+                return part.model_copy(update={"function_response": told})
+        return part
+
+    parts = list(map(kept, content.parts or ())) if ctx.redactions else None
+    return (
+        content.model_copy(update={"parts": parts}) if parts and parts != content.parts else content
+    )
 
 
 def about_client(client: Any, config: Config) -> ModelInfo:

@@ -7,7 +7,7 @@ pytest.importorskip("google.adk")
 from google.adk.agents import ParallelAgent, SequentialAgent
 from google.adk.apps import ResumabilityConfig
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
-from google.adk.tools import AgentTool, FunctionTool
+from google.adk.tools import FunctionTool
 
 from middlewares import approval
 from pipeline import Approve, Hooks, InvalidInput, Paused, Reject, ToolCall
@@ -87,6 +87,41 @@ async def test_a_workflow_waits_and_repeats_no_step(app, pay, paid):
     assert turn.text == ("third" if app else "second")
 
 
+@either_app
+async def test_a_layer_may_pause_after_the_tools_own_question(app, pay, paid):
+    async def reviewing(ctx, call, next):
+        result = await next(ctx, call)
+        if paid and ctx.decision is None:
+            raise Paused("Check the result.")
+        return result
+
+    agent = agent_for(Script(PAY, "done"), tools=[FunctionTool(pay, require_confirmation=True)])
+    running = Running(wrap(agent, Hooks(tool=[reviewing])), **app)
+    turn = await running.resume(approving(await running.say("hi")))
+    assert (await running.resume(approving(turn))).text == "done" and paid == [5]
+
+
+async def test_parallel_agents_may_be_answered_together(pay, paid):
+    both = [agent_for(Script(PAY, "done"), name, tools=[pay]) for name in "bc"]
+    running = Running(wrap(ParallelAgent(name="a", sub_agents=both), ASK), **RESUMABLE)
+    assert not (await running.resume(approving(await running.say("hi")))).pending
+    assert paid == [5, 5]
+
+
+async def test_a_pause_that_adk_cannot_resume_fails_and_says_why(pay, paid):
+    async def signing_in(ctx, call, next):
+        await ctx.credential("bank")
+        return await next(ctx, call)
+
+    async def asking(ctx, request, next):
+        raise Paused("May I?")
+
+    for hooks, why in (Hooks(tool=[signing_in]), "secret"), (Hooks(model=[asking]), "model call"):
+        with pytest.raises(Paused, match=why):
+            await Running(wrap(agent_for(Script(PAY), tools=[pay]), hooks)).say("hi")
+    assert not paid
+
+
 async def test_parallel_agents_each_wait(pay, paid):
     both = [agent_for(Script(PAY, "done"), name, tools=[pay]) for name in "bc"]
     running = Running(wrap(ParallelAgent(name="a", sub_agents=both), ASK), **RESUMABLE)
@@ -104,14 +139,6 @@ async def test_a_sub_agent_waits(app, mode, pay, paid):
     running = Running(wrap(agent_for(script, sub_agents=[child]), ASK), **app)
     assert (await running.resume(approving(await running.say("hi")))).text == "done"
     assert paid == [5]
-
-
-async def test_inside_an_agent_tool_it_fails_with_the_cure(pay, paid):
-    tool = AgentTool(agent_for(Script(PAY), "b", tools=[pay]))
-    agent = agent_for(Script(ToolCall("b", {"request": "go"})), tools=[tool])
-    with pytest.raises(Paused, match="single_turn"):
-        await Running(wrap(agent, ASK)).say("hi")
-    assert not paid
 
 
 async def test_a_payload_that_is_not_understood_runs_nothing(pay, paid):
