@@ -89,6 +89,7 @@ class HostTurn:
 
     run: Run
     notes: dict[str, Any] = Factory(dict)
+    resumes_models: bool = False  # Whether the host can make a paused model call again.
 
     @property
     def refusal(self) -> str | None:
@@ -142,8 +143,10 @@ class HostTurn:
         outcome = await self.run.model(request, handler, at=at, within=within)
         answer = handler.answer(self.run, outcome)
         if isinstance(outcome, Suspended):
+            if self.resumes_models:
+                raise outcome.result.failure()
             self.run.withdraw(outcome.site.path)
-            raise cannot_wait(outcome.result.failure(), "A host cannot pause at a model call.")
+            raise cannot_wait(outcome.result.failure(), "This host cannot pause at a model call.")
         if isinstance(outcome, Answered | Refused) or answer.untouched:
             return answer
         raise outcome.error

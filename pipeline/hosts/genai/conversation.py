@@ -5,33 +5,41 @@ The SDK's own loop has no public place between its steps, so it is turned off fo
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from hashlib import sha256
 from itertools import groupby
 from typing import Any
 
-from attrs import define, frozen
+from attrs import Factory, define, frozen
 from google.genai import models, types
+from pydantic_core import to_json
 
 from pipeline import Paused, resolved
+from pipeline.formats.gemini import text_of
 from pipeline.hosts.genai.model import (
     Config,
     GeminiRequest,
     Models,
     Response,
     chunk_response,
+    parsed,
     respond,
 )
-from pipeline.hosts.genai.pauses import Pause, Pauses, new_ticket
-from pipeline.hosts.genai.tools import answer, functions_in, unfinished
+from pipeline.hosts.genai.nested import InnerCalls, inside
+from pipeline.hosts.genai.pauses import InnerCall, Pause, Pauses, new_ticket
+from pipeline.hosts.genai.tools import WaitsInside, answer, functions_in, unfinished
 from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.storage import lasting
 from pipeline.hosts.streams import Emit, blocking, relayed
-from pipeline.hosts.translation import INTERRUPTED, HostTurn
+from pipeline.hosts.translation import INTERRUPTED, HostTurn, cannot_wait
 from pipeline.runtime import Runtime, run_blocking
 from pipeline.runtime.pauses import Decisions
+from pipeline.runtime.services import credentials_key
 from pipeline.stores import Store
+from pipeline.stores.memory import MemoryCredentials
 from pipeline.values.frozen import EMPTY
 
 MAX_CALLS = 10  # The SDK's own default for `maximum_remote_calls`.
+_NOT_KEPT = ("parsed", "sdk_http_response", "automatic_function_calling_history")
 _UNDECIDED = "The call was not run: the conversation went on without a decision on it."
 
 
@@ -44,6 +52,7 @@ class Caller:
     spelling: Spelling
     app: str
     store: Store
+    credentials: MemoryCredentials = Factory(MemoryCredentials)
     user_id: str = ""
     state: Mapping[str, Any] = EMPTY
     deps: Any = None
@@ -56,8 +65,11 @@ class _Turn:
     host: HostTurn
     history: list[types.Content]
     start: int
-    due: list[int]
+    due: list[int] = Factory(list)
     ticket: str = ""
+    inner: dict[int, list[InnerCall]] = Factory(dict)
+    decisions: Decisions = EMPTY  # For the pauses in `inner`.
+    pause: Pause | None = None  # What it has ended in.
 
 
 @define
@@ -104,33 +116,82 @@ class Conversation:
             deps=caller.deps,
             services=caller.store,
             scopes=("app", "user"),
+            credentials=caller.credentials,
             **options,
         )
-        return HostTurn(run)
+        return HostTurn(run, resumes_models=True)
 
     def _checked(self, given: Any) -> Config:
         config = _checked(given)
         self.caller.spelling.check([function.name for function in functions_in(config)])
         return config
 
-    async def _send(self, contents: Any, given: Any, emit: Emit | None) -> Response:
-        config, declined = self._checked(given), self.pause.contents if self.pause else []
-        history = [*self._earlier(), *declined, *_contents(contents)]
-        return await self._play(_Turn(self._begin(), history, len(history) - 1, []), config, emit)
+    def _opened(self, contents: list[types.Content]) -> _Turn:
+        history = [*self._earlier(), *self._declined(), *contents]
+        return _Turn(self._begin(), history, len(history) - 1)
 
-    async def _resume(self, decisions: Decisions, given: Any, emit: Emit | None) -> Response:
-        config = self._checked(given)
-        pause = await self._pauses.find(decisions, self.id if self.chat else None)
-        if not functions_in(config):
-            raise ValueError("To resume, pass the `config` that has the functions. Nothing ran.")
+    def _reopened(self, pause: Pause, decisions: Decisions) -> _Turn:
         self.model, self.id, self.state = pause.model, pause.session_id, pause.state
-        host = self._begin(saved=pause.run, decisions=pause.own(decisions))
+        self.pause, earlier, (own, further) = None, self._earlier(), pause.split(decisions)
+        host = self._begin(saved=pause.run, decisions=own)
         host.notes = pause.notes
-        await self._pauses.take(pause)
-        self.pause, earlier = None, self._earlier()
         history, start = [*earlier, *pause.contents], len(earlier) + pause.start
-        turn = _Turn(host, history, start, pause.due, pause.ticket)
-        return await self._play(turn, config, emit)
+        return _Turn(host, history, start, pause.due, pause.ticket, pause.inner, further)
+
+    async def _send(self, given: Any, options: Any, emit: Emit | None) -> Response:
+        config, contents = self._checked(options), _contents(given)
+        if (calls := inside.get()) is None:
+            return await self._play(self._opened(contents), config, emit)
+        asked = [self.caller.app, self.caller.user_id, self.model, contents]
+        call = calls.known_as(sha256(to_json(asked, bytes_mode="base64")).hexdigest())
+        if call.response:
+            return await self._again(call, contents, config, emit)
+        if call.pause:
+            whole = {"contents": [*contents, *call.pause.contents], "start": len(contents) - 1}
+            turn = self._reopened(call.pause.model_copy(update=whole), calls.decisions)
+        else:
+            turn = self._opened(contents)
+        return await self._play_inside(calls, call, turn, config, emit)
+
+    async def _resume(self, decisions: Decisions, options: Any, emit: Emit | None) -> Response:
+        config = self._checked(options)
+        pause = await self._pauses.find(decisions, self.id if self.chat else None)
+        if pause.due and not functions_in(config):
+            raise ValueError("To resume, pass the `config` that has the functions. Nothing ran.")
+        pause.check(decisions, self.caller.runtime)
+        await self._pauses.take(pause)
+        turn = self._reopened(pause, decisions)
+        if (calls := inside.get()) is None:
+            return await self._play(turn, config, emit)
+        return await self._play_inside(calls, calls.paused_as(pause.ticket), turn, config, emit)
+
+    async def _play_inside(
+        self, calls: InnerCalls, call: InnerCall, turn: _Turn, config: Config, emit: Emit | None
+    ) -> Response:
+        """Play a turn that a function asked for, and note what came of it in `call`."""
+        with calls.making(call, self._pauses):
+            call.after = len(self._earlier())
+            try:
+                response = await self._play(turn, config, emit)
+            finally:
+                call.pause = turn.pause
+            call.response = response.model_copy(update=dict.fromkeys(_NOT_KEPT))
+            call.said, call.state = turn.history[turn.start + 1 :], dict(self.state)
+            return response
+
+    async def _again(
+        self, call: InnerCall, contents: list[types.Content], config: Config, emit: Emit | None
+    ) -> Response:
+        """The response that a function had got before its pause. A new chat catches up."""
+        assert call.response
+        if self.chat and call.said and len(self._earlier()) == call.after:
+            self.chat.record_history(contents[0], call.said, True)
+            self.state = call.state
+        response = call.response.model_copy(deep=True)
+        response.parsed = parsed(text_of(response), config)
+        if emit:
+            await emit(response)
+        return response
 
     async def _play(self, turn: _Turn, config: Config, emit: Emit | None) -> Response:
         """The last response. Whatever happens, the functions that ran are in a chat's history."""
@@ -166,7 +227,11 @@ class Conversation:
                 if turn.due:
                     return None
                 request.extend(history[-1:])
-            response = await respond(self.sdk, turn.host, request, emit)
+            try:
+                response = await respond(self.sdk, turn.host, request, emit)
+            except Paused as pause:
+                _check_own(pause, turn)
+                return None
             said, wanted = _said(response), response.function_calls
             made = (len(history) - turn.start + 1) // 2
             if not (functions and said and wanted and made < (MAX_CALLS if most is None else most)):
@@ -186,13 +251,20 @@ class Conversation:
         functions, seen = functions_in(config), request.ours.messages
         for index in turn.due[:]:
             at = (len(turn.history) - turn.start, index)
-            results[index] = unfinished(calls[index], INTERRUPTED)
+            call, inner = calls[index], InnerCalls(turn.inner.get(index, []), turn.decisions)
+            if inner.is_undecided:
+                continue
+            results[index] = unfinished(call, INTERRUPTED)
             try:
-                results[index] = await answer(turn.host, functions, calls[index], at, seen, emit)
-            except Paused:
-                results[index] = unfinished(calls[index], _UNDECIDED)
+                results[index] = await answer(turn.host, functions, call, at, seen, emit, inner)
+            except WaitsInside as waits:
+                results[index], turn.inner[index] = unfinished(call, _UNDECIDED), waits.args[0]
+            except Paused as pause:
+                _check_own(pause, turn)
+                results[index] = unfinished(call, _UNDECIDED)
             else:
                 turn.due.remove(index)
+                turn.inner.pop(index, None)
         if turn.host.refusal is not None:
             turn.due.clear()
 
@@ -200,7 +272,7 @@ class Conversation:
         """Keep the turn for `resume`, and give what to raise."""
         await self._decline()
         run, kept_from = turn.host.run, turn.start if self.chat else 0
-        pause = Pause(
+        turn.pause = pause = Pause(
             ticket=turn.ticket or new_ticket(),
             model=self.model,
             session_id=self.id,
@@ -211,14 +283,17 @@ class Conversation:
             state=dict(self.state),
             run=run.saved(),
             notes=turn.host.notes,
+            inner=turn.inner,
         )
         await self._pauses.keep(pause)
         self.pause = pause if self.chat else None
-        pending = tuple(map(pause.public, run.waiting.values()))
+        pending = tuple(pause.pending(self.caller.runtime))
         return Paused(pending[0].reason, pending=pending)
 
     async def _record(self, turn: _Turn) -> None:
         run = turn.host.run
+        if run.anonymous:
+            await self.caller.credentials.delete_user(*credentials_key(run.key))
         if run.anonymous and await run.services.list_artifacts(run.key):  # Nobody can ask for them.
             await self.caller.store.delete_session(run.key._replace(user_id=""))
         message, *rest = turn.history[turn.start :]
@@ -228,10 +303,24 @@ class Conversation:
 
     async def _decline(self) -> None:
         """Give up the chat's pause, as the conversation has gone on."""
-        pause, self.pause = self.pause, None
+        declined, pause, self.pause = self._declined(), self.pause, None
+        if declined:
+            self.chat.record_history(declined[0], declined[1:], True)
         if pause:
-            self.chat.record_history(pause.contents[0], pause.contents[1:], True)
             await self._pauses.drop(pause)
+
+    def _declined(self) -> list[types.Content]:
+        """What stays of the chat's pause if it is given up. No model gets a message that waits."""
+        return self.pause.contents if self.pause and len(self.pause.contents) > 1 else []
+
+
+def _check_own(pause: Paused, turn: _Turn) -> None:
+    if not {one.id for one in pause.pending} <= {one.id for one in turn.host.run.waiting.values()}:
+        why = (
+            "It paused in a run that this client cannot resume. Call a wrapped client from the "
+            "function itself or through `asyncio`, or else catch `Paused` there."
+        )
+        raise cannot_wait(pause, why) from None
 
 
 def _automatic(config: Config) -> types.AutomaticFunctionCallingConfig:

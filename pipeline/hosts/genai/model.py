@@ -160,7 +160,7 @@ async def respond(
             candidate.grounding_metadata = candidate.logprobs_result = None
             candidate.finish_message = None
     elif response.parsed is None:
-        response.parsed = _parsed(text_of(response), request.config)
+        response.parsed = parsed(text_of(response), request.config)
     if emit:
         await emit(response if isinstance(outcome, Failure) else _without_text(response))
     return response
@@ -205,7 +205,7 @@ def chunk_response(chunk: TextChunk) -> Response:
     return Response(candidates=[types.Candidate(content=chunk_content(chunk))])
 
 
-def _parsed(text: str, config: Config) -> Any:
+def parsed(text: str, config: Config) -> Any:
     """What the SDK gives as `parsed`, from the text as it left the stack."""
     schema: Any = config.response_schema or config.response_json_schema
     with suppress(ValueError):

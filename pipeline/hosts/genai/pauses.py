@@ -8,6 +8,7 @@ from google.genai import types
 from pydantic import BaseModel, Field
 
 from pipeline import Add, InvalidInput, Pending, Set
+from pipeline.runtime import Runtime
 from pipeline.runtime.pauses import Decisions
 from pipeline.stores import SessionKey, Store
 
@@ -37,14 +38,42 @@ class Pause(BaseModel):
     state: dict[str, Any]
     run: dict[str, Any]
     notes: dict[str, Any]
+    inner: dict[int, list["InnerCall"]] = {}  # The calls of each due function that waits for one.
 
-    def public(self, pending: Pending) -> Pending:
-        """With an id that is enough to find this pause."""
-        return evolve(pending, id=f"{self.ticket}-{pending.id}")
+    def _inside(self) -> list["Pause"]:
+        return [call.pause for calls in self.inner.values() for call in calls if call.pause]
 
-    def own(self, decisions: Decisions) -> Decisions:
-        """The decisions, by the run's own ids."""
-        return {id.removeprefix(f"{self.ticket}-"): given for id, given in decisions.items()}
+    def pending(self, runtime: Runtime) -> list[Pending]:
+        """All that waits, with ids that start with the ticket of each pause on the way to it."""
+        own = runtime.begin(saved=self.run).waiting.values()
+        inside = [pending for pause in self._inside() for pending in pause.pending(runtime)]
+        return [evolve(one, id=f"{self.ticket}-{one.id}") for one in (*own, *inside)]
+
+    def split(self, decisions: Decisions) -> tuple[Decisions, Decisions]:
+        """Of the decisions with this ticket, the run's own, and those for the pauses inside it."""
+        start, inside = f"{self.ticket}-", tuple(f"{pause.ticket}-" for pause in self._inside())
+        given = {id.removeprefix(start): decisions[id] for id in decisions if id.startswith(start)}
+        further = {id: given.pop(id) for id in list(given) if id.startswith(inside)}
+        return given, further
+
+    def check(self, decisions: Decisions, runtime: Runtime) -> None:
+        """Raise `InvalidInput` if a decision does not fit, at any depth."""
+        own, further = self.split(decisions)
+        runtime.begin(saved=self.run, decisions=own)
+        for pause in self._inside():
+            pause.check(further, runtime)
+
+
+class InnerCall(BaseModel):
+    """What came of a function's call of a wrapped client: a `response`, a `pause` or an error."""
+
+    digest: str
+    pause: Pause | None = None
+    response: types.GenerateContentResponse | None = None
+    said: list[types.Content] = []  # All that followed the question.
+    # Of a chat: the length of its history before the call, and its state after it.
+    after: int = 0
+    state: dict[str, Any] = {}
 
 
 @frozen
@@ -70,7 +99,8 @@ class Pauses:
         if _TURN not in state:
             raise InvalidInput(_NOT_PENDING)
         pause = Pause.model_validate_json(state[_TURN])
-        if chat_id != (pause.session_id if pause.in_chat else None):
+        is_all_its_own = all(str(id).startswith(f"{ticket}-") for id in decisions)
+        if chat_id != (pause.session_id if pause.in_chat else None) or not is_all_its_own:
             raise InvalidInput(_NOT_PENDING)
         return pause
 

@@ -6,12 +6,28 @@ from typing import Any
 
 from google.genai import types
 
-from pipeline import Context, Message, Outcome, Tool, ToolCall, ToolResult, ToolStarted, thaw, tool
+from pipeline import (
+    Context,
+    Message,
+    Outcome,
+    Paused,
+    Tool,
+    ToolCall,
+    ToolResult,
+    ToolStarted,
+    thaw,
+    tool,
+)
 from pipeline.formats.gemini import dump, to_part
+from pipeline.hosts.genai.nested import InnerCalls, inside
 from pipeline.hosts.streams import Emit
 from pipeline.hosts.translation import HostTurn, latest_question
 from pipeline.runtime import run_tool
 from pipeline.values.pauses import Path
+
+
+class WaitsInside(Exception):
+    """A call that the function made has paused. The argument is all its calls."""
 
 
 def functions_in(config: types.GenerateContentConfig) -> list[Tool]:
@@ -38,18 +54,29 @@ async def answer(
     at: Path,
     history: tuple[Message, ...],
     emit: Emit | None,
+    inner: InnerCalls,
 ) -> types.Part:
-    """What the model is told of its call."""
+    """What the model is told of its call. Raises `Paused`, or `WaitsInside`."""
 
     async def run(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], None]:
         if emit:  # A reader who has left must not set off a function.
             await emit(ToolStarted(call.name, call.id, ctx.agent_name))
-        return await run_tool(ctx, call), None
+        token = inside.set(inner)
+        try:
+            outcome = await run_tool(ctx, call)
+        finally:
+            inside.reset(token)
+        failure = outcome.swap().value_or(None)
+        if isinstance(failure, Paused) and failure.pending and inner.raised(failure):
+            raise WaitsInside(await inner.kept(ctx))
+        return outcome, None
 
     id = asked.id or "-".join(map(str, (turn.run.id, *at)))
     call = ToolCall(asked.name or "", asked.args or {}, id)
     within = turn.run.context(message=latest_question(history))
-    told = await turn.tool(call, run, within, tools=functions, history=history, at=at)
+    told = await turn.tool(
+        call, run, within, tools=functions, history=history, at=at, signals=(WaitsInside,)
+    )
     return _part(asked, told.value)
 
 
