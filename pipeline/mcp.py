@@ -150,12 +150,12 @@ class Toolset:
             Tool(
                 names[name],
                 listed.get("description", ""),
-                listed["inputSchema"],
+                schema,
                 partial(self._call, name),
                 metadata={"mcp": {"name": name, "annotations": listed.get("annotations", {})}},
             )
             for name, listed in allowed.items()
-            if _has_valid_schema(name, listed)
+            if (schema := _usable_schema(name, listed["inputSchema"]))
         )
         self._listing = listing
 
@@ -351,14 +351,24 @@ def _legal_names(prefix: str, names: Sequence[str]) -> dict[str, str]:
     return legal
 
 
-def _has_valid_schema(name: str, listed: Mapping[str, Any]) -> bool:
-    schema = listed["inputSchema"]
+def _usable_schema(name: str, given: Any) -> Any:
+    schema = json.loads(json.dumps(given), object_hook=_without_foreign_pattern)
     try:
         validators.validator_for(schema, Draft202012Validator).check_schema(schema)
     except SchemaError:
         logger.warning("The MCP tool %r is left out, as its schema is not valid JSON Schema.", name)
-        return False
-    return True
+        return None
+    return schema
+
+
+def _without_foreign_pattern(schema: dict[str, Any]) -> dict[str, Any]:
+    """JavaScript has patterns that Python cannot read. The server is left to check those."""
+    try:
+        with suppress(KeyError, TypeError):
+            re.compile(schema["pattern"])
+    except re.error:
+        del schema["pattern"]
+    return schema
 
 
 def _pinned(listing: Listing, path: Path, server: str) -> Listing:
@@ -427,7 +437,7 @@ def _tool_result(result: types.CallToolResult, call: ToolCall) -> ToolResult:
                     resource.model_dump(by_alias=True, exclude_none=True, include=fields)
                 )
     value = result.structured_content
-    if value is None:
+    if value is None or (value == {} and texts):
         value = "\n".join(texts)
     elif result.is_error and texts:
         value = {"error": "\n".join(texts), "details": value}

@@ -1,10 +1,14 @@
 """Our stacks inside Pydantic AI."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, wraps
-from typing import Any, NoReturn, TypeVar
+from inspect import isroutine
+from typing import Any, NoReturn, Self, TypeVar
 
 from pipeline import Hooks
+from pipeline.hosts.spelling import Spelling
+from pipeline.runtime import Problem, refuse
 from pipeline.stores import Store, open_store
 from pipeline.values.extras import require
 
@@ -19,13 +23,13 @@ from pydantic_ai.capabilities import (
     WrapperCapability,
 )
 from pydantic_ai.models import Model
-from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_graph import End
 
 from pipeline.hosts.pydantic_ai.delegates import Delegate, Delegation
 from pipeline.hosts.pydantic_ai.model import HookedModel
 from pipeline.hosts.pydantic_ai.pauses import Resumed, spell_out
-from pipeline.hosts.pydantic_ai.tools import JudgedToolset, catch_up, run_output, run_tool
+from pipeline.hosts.pydantic_ai.tools import UNNAMED, JudgedToolset, catch_up, run_output, run_tool
 from pipeline.hosts.pydantic_ai.turn import AgentTurn, Caller, Policy, caller, calling
 
 __all__ = ["wrap"]
@@ -56,13 +60,34 @@ def wrap(
     if not isinstance(agent, AbstractAgent):
         raise TypeError(f"Expected a Pydantic AI agent, not a {type(agent).__name__}.")
     _reach_delegates()
-    if not isinstance(agent, HookedAgent):
-        return HookedAgent(agent, Policy(hooks, app, open_store(store), store))
-    inner = agent.policy
-    opened = inner.store if store is None else open_store(store)
-    app = inner.app if app == "default" else app
-    policy = Policy(hooks, app, opened, inner.asked_for if store is None else store, inner.hooks)
-    return HookedAgent(agent.wrapped, policy)
+    if isinstance(agent, HookedAgent):
+        inner, agent = agent.policy, agent.wrapped
+        opened = inner.store if store is None else open_store(store)
+        app = inner.app if app == "default" else app
+        policy = Policy(
+            hooks, app, opened, inner.asked_for if store is None else store, inner.hooks
+        )
+    else:
+        policy = Policy(hooks, app, open_store(store), store)
+    known = [
+        name for one in agent.toolsets if isinstance(one, FunctionToolset) for name in one.tools
+    ]
+    policy.spellings.append(Spelling(policy.hooks, known))
+    refuse(_skipped(type(agent)), policy.hooks.waive)
+    return HookedAgent(agent, policy)
+
+
+def _skipped(kind: type) -> Iterator[Problem]:
+    """A wrapper calls only `iter`, so what an agent's class adds to its other methods is lost."""
+    for name in "run", "run_sync", "run_stream", "run_stream_sync", "run_stream_events":
+        if getattr(kind, name) is not getattr(Agent, name):
+            yield Problem(
+                "own-run-is-skipped",
+                f"{kind.__name__} has a `{name}` of its own, which a wrapped agent would not call. "
+                "Move that code to a capability, or to a `WrapperAgent` round the wrapped agent. "
+                "For durable execution, use hookstack's Runner with a store.",
+            )
+            return
 
 
 class HookedAgent(WrapperAgent[D, O]):
@@ -78,8 +103,16 @@ class HookedAgent(WrapperAgent[D, O]):
     async def compact_history(self, *args: Any, **options: Any) -> Any:
         return await super().compact_history(*args, **_with_hooks(self.policy, options))
 
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()  # It gives the plain agent.
+        return self
+
     def realtime(self, *args: Any, **options: Any) -> NoReturn:
         raise NotImplementedError("A realtime session would skip the hooks. Use `run_stream`.")
+
+    def to_web(self, **options: Any) -> Any:
+        """The chat app, on this agent and not the plain one."""
+        return Agent.to_web(self, **options)  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
         """Such as `tool` and `instructions`, which only an `Agent` has."""
@@ -119,7 +152,7 @@ def _reach_delegates() -> None:
         given = options.get("capabilities") or ()
         turn = next((one.turn for one in given if isinstance(one, Hooked)), None)
         if turn and isinstance(turn.caller, Delegation):
-            delegate = Delegate(turn, turn.caller, options.get("output_type") or self.output_type)
+            delegate = Delegate(turn, turn.caller)
             options["capabilities"] = [*given, delegate]
             return delegate.watching(plain(self, *args, **options))
         if turn and turn.resumes:
@@ -144,7 +177,10 @@ class Hooked(AbstractCapability[Any]):
         return CapabilityOrdering(position="outermost", wrapped_by=[Instrumentation])
 
     def durable_unsupported_reason(self, spec: Any) -> str:
-        return "hookstack's layers keep state that a replay would count again"
+        return (
+            "hookstack's layers keep state that a replay would count again, so run the whole agent "
+            "in one step or activity, or use hookstack's Runner with a store"
+        )
 
     def get_wrapper_model(self, model: Model) -> Model:
         return HookedModel(model, self.turn)
@@ -161,11 +197,14 @@ class Hooked(AbstractCapability[Any]):
                 f"{name} may send the history to a model past the `model` layers. "
                 "Use `middlewares.compact` instead.",
             )
+        if any(hasattr(output, "keys_type") for output in self.turn.outputs):  # It has actions.
+            self.turn.refuse("tool", "output-functions-skip-tool-layers", UNNAMED)
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: Any, handler: Any
     ) -> Any:
         self.turn.ctx = ctx
+        _check_tools(self.turn, ctx)
         await catch_up(self.turn, ctx)
         with calling(Caller(self.turn)):
             return await handler(request_context)
@@ -173,20 +212,40 @@ class Hooked(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
+        self.turn.ctx = ctx
         value = await run_tool(self.turn, ctx, call, tool_def, args, handler)
         self.turn.tools_spoke |= isinstance(value, ToolReturn) and bool(value.content)
         return value
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
-        if isinstance(result, End) and isinstance(result.data.output, DeferredToolRequests):
-            spell_out(self.turn, result.data.output)
-            await self.turn.keep(ctx, pausing=True)
+        if isinstance(result, End):
+            if isinstance(result.data.output, DeferredToolRequests):
+                spell_out(self.turn, result.data.output)
+            await self.turn.end(ctx, isinstance(result.data.output, DeferredToolRequests))
         return result
 
     async def wrap_output_process(
         self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any
     ) -> Any:
+        self.turn.ctx = ctx
         return await run_output(self.turn, ctx, output_context, output, handler)
+
+
+def _check_tools(turn: AgentTurn, ctx: RunContext[Any]) -> None:
+    """Refuse what is wrong with the tools of this step."""
+    offered = [*ctx.tools, *(output.__name__ for output in turn.outputs if isroutine(output))]
+    for spelling in turn.policy.spellings:
+        spelling.check(offered)
+    toolsets: list[AbstractToolset[Any]] = []
+    if ctx.tool_manager:
+        ctx.tool_manager.toolset.apply(toolsets.append)
+    if any(getattr(toolset, "sampling_model", None) for toolset in toolsets):
+        turn.refuse(
+            "model",
+            "mcp-sampling-skips-model-layers",
+            "An MCP server's requests go straight to its `sampling_model`, past the `model` "
+            "layers. Give the toolset a `sampling_handler` that runs a wrapped agent instead.",
+        )
 
 
 def _compacting(ctx: RunContext[Any]) -> list[str]:

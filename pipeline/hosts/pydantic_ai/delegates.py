@@ -22,11 +22,7 @@ from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
     ModelRequestNode,
-    NativeOutput,
-    PromptedOutput,
     RunContext,
-    TextOutput,
-    ToolOutput,
     UserError,
 )
 from pydantic_ai import messages as ai
@@ -114,7 +110,6 @@ class Delegate(pauses.Resumed):
     """One run of an agent by a tool. It comes after the agent's own capabilities."""
 
     delegation: Delegation
-    output_type: Any
 
     def __post_init__(self) -> None:
         self.key = ""
@@ -170,16 +165,15 @@ class Delegate(pauses.Resumed):
         notes = {note["id"]: note for note in turn.deferred.values()}
         response, done = pauses.reopen(turn, self._run.all_messages())
         calls = [call for call in response.tool_calls if call.tool_call_id not in done]
-        tools = self._run.ctx.deps.tool_manager.tools or {}
         asks = [one for note in notes.values() for one in note.get("asks", ())]
         is_ours = bool(asks)
         for call in calls:
-            note, tool = notes.get(call.tool_call_id, {}), tools.get(call.tool_name)
-            if not (note or (tool and tool.tool_def.defer)):
+            note, tool = notes.get(call.tool_call_id, {}), turn.ctx.tools.get(call.tool_name)
+            if not (note or (tool and tool.defer)):
                 return []  # It failed.
             if "asks" not in note:
                 is_ours |= bool(note) and turn.waits(note)
-                outside = note.get("outside") or bool(tool and tool.tool_def.kind == "external")
+                outside = note.get("outside") or bool(tool and tool.kind == "external")
                 asks.append(pauses.ask(read_call(call), note.get("metadata"), outside))
         return asks if is_ours else []
 
@@ -196,7 +190,7 @@ class Delegate(pauses.Resumed):
 
     def _packed(self, output: Any) -> tuple[int, Any]:
         """The output as JSON, and which of the agent's types gives it back."""
-        for at, kind in enumerate(_kinds(self.output_type)):
+        for at, kind in enumerate(_kinds(self.turn.outputs)):
             with suppress(Exception):  # Any validator or serializer may object.
                 adapter = TypeAdapter(kind)
                 data = adapter.dump_json(output, by_alias=True, round_trip=True, warnings="error")
@@ -213,6 +207,7 @@ class Delegate(pauses.Resumed):
     # Resuming
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
+        await super().after_node_run(ctx, node=node, result=result)
         if self.key:
             if isinstance(result, End) and self._open_questions():
                 raise ApprovalRequired  # Before a stream can hand out `DeferredToolRequests`.
@@ -240,7 +235,7 @@ class Delegate(pauses.Resumed):
         turn.deferred, turn.answers = record["deferred"], self.delegation.turn.answers
         if "output" in record:
             at, data = record["output"]
-            kind = [*_kinds(self.output_type)][at]
+            kind = [*_kinds(turn.outputs)][at]
             return End(FinalResult(TypeAdapter(kind).validate_json(json.dumps(data))))
         response, done = pauses.reopen(turn, messages)
         calls = [call for call in response.tool_calls if call.tool_call_id not in done]
@@ -277,20 +272,9 @@ def _fit(message: ai.ModelMessage, redacted: Redact, is_finished: bool) -> ai.Mo
     return message if kept == said else written_response(kept, message)
 
 
-def _kinds(spec: Any) -> Iterator[Any]:
-    """The types of the values that an `output_type` gives."""
-    match spec:
-        case list() | tuple():
-            for one in spec:
-                yield from _kinds(one)
-        case (
-            ToolOutput(output=inner)
-            | NativeOutput(outputs=inner)
-            | PromptedOutput(outputs=inner)
-            | TextOutput(output_function=inner)
-        ):
-            yield from _kinds(inner)
-        case _:
-            with suppress(NameError):
-                yield get_type_hints(spec).get("return", Any) if isroutine(spec) else spec
-            yield Any
+def _kinds(outputs: Sequence[Any]) -> Iterator[Any]:
+    """The types of the values that an agent's outputs give."""
+    for output in outputs:
+        with suppress(NameError):
+            yield get_type_hints(output).get("return", Any) if isroutine(output) else output
+    yield Any

@@ -5,7 +5,7 @@ that call's place in `DeferredToolRequests`, and the call is made again when the
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from pydantic_ai import (
@@ -116,6 +116,7 @@ class Resumed(AbstractCapability[Any]):
     """For a run that is given `deferred_tool_results`."""
 
     turn: AgentTurn
+    _aside: Any = field(default=None, init=False)  # A history, a place in it, and what was there.
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -124,6 +125,8 @@ class Resumed(AbstractCapability[Any]):
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         turn, answers = self.turn, self.turn.answers
         notes = [note for note in turn.deferred.values() if "asks" in note]
+        if notes and isinstance(node, CallToolsNode):
+            self._set_aside(ctx.messages)
         if not (notes and isinstance(node, UserPromptNode)):
             return node
         asks = [
@@ -140,8 +143,32 @@ class Resumed(AbstractCapability[Any]):
         drop_pause(ctx.messages)
         response, _ = reopen(turn, ctx.messages)
         if response and not response.tool_calls:  # Its text goes to an output function.
+            self._set_aside(ctx.messages)
             return CallToolsNode(response)
         return replace(node, deferred_tool_results=own)
+
+    def _set_aside(self, messages: list[ai.ModelMessage]) -> None:
+        """Have the history end in the call again, for a tool that hands on `ctx.messages[:-1]`."""
+        end = len(messages)
+        while end and isinstance(messages[end - 1], ai.ModelRequest):
+            end -= 1
+        self._aside = messages, end, messages[end:]
+        del messages[end:]
+
+    def _put_back(self) -> None:
+        if self._aside:
+            (messages, end, rest), self._aside = self._aside, None
+            messages[end:end] = rest
+
+    async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
+        self._put_back()
+        return result
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        try:
+            return await handler()
+        finally:
+            self._put_back()
 
     async def before_output_validate(
         self, ctx: RunContext[Any], *, output_context: Any, output: Any

@@ -57,6 +57,10 @@ Handler = Callable[[Any], Awaitable[Any]]
 _DEFERRALS = (errors.ApprovalRequired, errors.CallDeferred)
 # A tool's own ways to tell the model that it failed.
 _TOLD = (errors.ToolRetryError, errors.ToolFailedError, errors.ModelRetry, errors.ToolFailed)
+UNNAMED = (
+    "Pydantic AI does not tell the `tool` layers which function it is about to call, if that is "
+    "one of `Choices`, or of several in a native or prompted output. Give each a `ToolOutput`."
+)
 
 
 # Arguments
@@ -172,6 +176,7 @@ async def run_tool(
     typed = {name: _listed(value) for name, value in typed.items()}
     if made.malformed is not None or not _converts(offered.get(made.name)):
         given = ToolCall(made.name, as_json(typed), made.id)  # A hook may have mended them.
+    await turn.claim(turn.deferred.get(_key(given), {}))
     note = _resumed(turn, ctx, made, given)
     call = evolve(given, args=note["args"]) if note["args"] != given.args else given
     done = {call.name: (call.args, typed)} if call is given else {}
@@ -222,7 +227,7 @@ async def _with_no_layers(
         return await Delegation(turn, note, None).run(body)
     finally:
         if "asks" in note:
-            turn.deferred[_key(call)] = note
+            _defer(turn, call, note)
 
 
 def _own(ctx: Context, final: ToolCall, given: ToolCall, typed: dict[str, Any]) -> Any:
@@ -252,8 +257,7 @@ async def _through(
                 signals=_DEFERRALS,
             )
     except _DEFERRALS as deferral:
-        outside, metadata = isinstance(deferral, errors.CallDeferred), as_json(deferral.metadata)
-        turn.deferred[_key(call)] = {**note, "outside": outside, "metadata": metadata}
+        _defer(turn, call, note, deferral.metadata, isinstance(deferral, errors.CallDeferred))
         raise
     except Paused as pause:
         pending = turn.host.run.waiting.get(at)
@@ -265,8 +269,15 @@ async def _through(
         shown = pending.call or call
         metadata = {"reason": pending.reason, "name": shown.name, "args": thaw(shown.args)}
         note.pop("asks", None)  # They are asked again once the call gets past the layers.
-        turn.deferred[_key(call)] = {**note, "outside": False, "metadata": metadata}
+        _defer(turn, call, note, metadata)
         raise errors.ApprovalRequired(metadata) from None
+
+
+def _defer(
+    turn: AgentTurn, call: ToolCall, note: dict[str, Any], shown: Any = None, outside: bool = False
+) -> None:
+    asking = {"asked": new_id(), "metadata": as_json(shown), "outside": outside}
+    turn.deferred[_key(call)] = note | asking
 
 
 def _key(call: ToolCall) -> str:
@@ -351,6 +362,8 @@ async def run_output(
     if not about.has_function:
         with calling(Caller(turn)):
             return await handler(output)
+    if about.function_name is None and turn.policy.judges:
+        turn.refuse("tool", "output-functions-skip-tool-layers", UNNAMED)
     args = as_json(output)
     schema = about.object_def.json_schema if about.object_def else {}
     names = [*schema.get("properties", ())]
@@ -359,6 +372,7 @@ async def run_output(
     id = about.tool_call.tool_call_id if about.tool_call else ""
     call = ToolCall(about.function_name or "", args, id)
     note = turn.deferred.pop(_key(call), None) or _note(call, call.args)
+    await turn.claim(note)
     if turn.waits(note):
         _decide_output(turn, note, call)
     try:

@@ -8,10 +8,18 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pydantic_ai import DeferredToolResults, RunContext
+from pydantic_ai import (
+    DeferredToolResults,
+    NativeOutput,
+    PromptedOutput,
+    RunContext,
+    TextOutput,
+    ToolOutput,
+    UserError,
+)
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 
-from pipeline import Context, Delete, Hooks, Set, thaw
+from pipeline import Append, Context, Delete, Hooks, Set, thaw
 from pipeline.core.layer import leaves
 from pipeline.hosts.pydantic_ai.messages import (
     OURS,
@@ -21,6 +29,7 @@ from pipeline.hosts.pydantic_ai.messages import (
     prompt_parts,
     relayed_in,
 )
+from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import HostTurn, latest_question
 from pipeline.runtime import AgentSpec, Problem, Run, Runtime, Send, Stacks, refuse
 from pipeline.stores import Store
@@ -29,6 +38,7 @@ from pipeline.values.messages import Message
 from pipeline.values.verdicts import Point
 
 PAUSE = "private:pydantic_ai:pause"  # In the session's state, while calls are deferred.
+ANSWERED = "private:pydantic_ai:answered"  # In a store, the questions that have had an answer.
 
 
 class Policy:
@@ -45,6 +55,7 @@ class Policy:
         self.judges = any("policy" in layer.roles for layer in leaves(self.hooks.tool))
         layers = [*leaves(self.hooks.model), *leaves(self.hooks.tool)]
         self.has_quota = any(layer.counts_in for layer in layers)
+        self.spellings: list[Spelling] = []
         self._around: WeakKeyDictionary[Policy, Policy] = WeakKeyDictionary()
 
     def around(self, inner: "Policy") -> "Policy":
@@ -56,6 +67,7 @@ class Policy:
             )
         if inner not in self._around:
             both = Policy(self.hooks, self.app, self.store, self.asked_for, inner.hooks)
+            both.spellings = self.spellings + inner.spellings
             self._around[inner] = both
         return self._around[inner]
 
@@ -93,6 +105,7 @@ class AgentTurn:
         self.tools_spoke = False  # Whether a tool has had text put in a user's message.
         self.has_refused = False
         self.resumes = options.get("deferred_tool_results") is not None
+        self._output_type = options.get("output_type")
         self._is_named = options.get("conversation_id") not in (None, "new")
         self._is_first = not (options.get("message_history") or options.get("conversation"))
 
@@ -100,6 +113,7 @@ class AgentTurn:
         """Start the run or, if this one resumes deferred calls, go on with it."""
         self.ctx = ctx
         self.stacks = self.policy.stacks.named((ctx.agent and ctx.agent.name) or "agent")
+        self.outputs = [*_outputs(self._output_type or (ctx.agent and ctx.agent.output_type))]
         given = _hook_state(ctx)
         if self.caller:
             self.host = self.caller.turn.host
@@ -143,6 +157,13 @@ class AgentTurn:
         """Whether a layer has asked about this call."""
         return tuple(note["at"]) in self.host.run.waiting
 
+    async def claim(self, note: Mapping[str, Any]) -> None:
+        """With a store, an answer is used once, even by two runs that start together."""
+        if self.policy.durable and "asked" in note:
+            state = await self.host.run.apply(Append(ANSWERED, note["asked"]))
+            if state[ANSWERED].count(note["asked"]) > 1:
+                raise UserError(f"Another run has resumed this call of {note['name']} already.")
+
     def within(self, ctx: RunContext[Any], history: History, send: Send | None = None) -> Context:
         """The context for one call."""
         message = latest_question([one for one in history.messages if not is_relayed(one)])
@@ -169,32 +190,41 @@ class AgentTurn:
         if self.policy.hooks.stacks[point]:
             refuse([Problem(name, message)], self.policy.hooks.waive)
 
-    async def keep(
-        self, ctx: RunContext[Any], response: ModelResponse | None = None, pausing: bool = False
-    ) -> None:
+    async def keep(self, ctx: RunContext[Any], response: ModelResponse | None = None) -> None:
         """Save any pause. With no store, copy the session's state onto this run's last message."""
         if self.caller:  # Its caller's call ends after it, and is kept then.
-            if pausing:
+            return
+        await self._save_pause(bool(self.deferred))
+        if last := response or _last_of_run(ctx):
+            self._copy_state(ctx, last)
+
+    async def end(self, ctx: RunContext[Any], is_paused: bool) -> None:
+        """As `keep`, for the last time. A tool's own `requires_approval` comes by no other hook."""
+        if self.caller:
+            if is_paused:
                 self.host.notes[f"deferred:{ctx.conversation_id}"] = self.deferred
             return
-        run, notes = self.host.run, self.host.notes
-        if self.deferred or (pausing and any(key.startswith(TURN) for key in run.local)):
-            await run.apply(Set(PAUSE, json.dumps({"run": run.saved(), "notes": notes})))
+        has_state = any(key.startswith(TURN) for key in self.host.run.local)
+        await self._save_pause(is_paused and (has_state or bool(self.deferred)))
+        if last := _last_of_run(ctx):
+            self._copy_state(ctx, last)
+        elif not self.policy.durable:  # An application may store `new_messages()` alone.
+            last = ModelRequest([], run_id=ctx.run_id, conversation_id=ctx.conversation_id)
+            self._copy_state(ctx, last)
+            ctx.messages.extend([last] if last.metadata else [])
+
+    async def _save_pause(self, is_paused: bool) -> None:
+        run = self.host.run
+        if is_paused:
+            await run.apply(Set(PAUSE, json.dumps({"run": run.saved(), "notes": self.host.notes})))
         elif PAUSE in run.state:
             await run.apply(Delete(PAUSE))
-        if self.policy.durable:
-            return
-        state = thaw(self._own(run.state))
-        if state == _copy_in(ctx.messages):
-            return
-        last = response or next(reversed(ctx.messages), None)
-        if last is None or not (response or last.run_id == ctx.run_id):
-            if not pausing:
-                return
-            # `new_messages()` must have the pause, and an earlier run's messages are the caller's.
-            last = ModelRequest([], run_id=ctx.run_id, conversation_id=ctx.conversation_id)
-            ctx.messages.append(last)
-        last.metadata = noted(last, state=state)
+
+    def _copy_state(self, ctx: RunContext[Any], message: ModelMessage) -> None:
+        if not self.policy.durable:
+            state = thaw(self._own(self.host.run.state))
+            if state != _copy_in(ctx.messages):
+                message.metadata = noted(message, state=state)
 
     def _own(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The keys that belong to the conversation."""
@@ -204,11 +234,33 @@ class AgentTurn:
         }
 
 
+def _outputs(spec: Any) -> Iterator[Any]:
+    """The types and functions in an `output_type`."""
+    match spec:
+        case list() | tuple():
+            for one in spec:
+                yield from _outputs(one)
+        case (
+            ToolOutput(output=inner)
+            | NativeOutput(outputs=inner)
+            | PromptedOutput(outputs=inner)
+            | TextOutput(output_function=inner)
+        ):
+            yield from _outputs(inner)
+        case _:
+            yield spec
+
+
 def _hook_state(ctx: RunContext[Any]) -> Mapping[str, Any]:
     state = (ctx.metadata or {}).get("hook_state", {})
     if not isinstance(state, Mapping):
         raise TypeError('"hook_state" takes a dict, as in {"hook_state": {"user:role": "admin"}}.')
     return state
+
+
+def _last_of_run(ctx: RunContext[Any]) -> ModelMessage | None:
+    """An earlier run's messages are the caller's own objects, and must not be changed."""
+    return ctx.messages[-1] if ctx.messages and ctx.messages[-1].run_id == ctx.run_id else None
 
 
 def _copy_in(messages: Sequence[ModelMessage]) -> Mapping[str, Any]:

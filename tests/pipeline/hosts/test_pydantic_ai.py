@@ -14,12 +14,15 @@ from pydantic_ai import (
     Agent,
     ApprovalRequired,
     CallDeferred,
+    Choice,
+    Choices,
     DeferredToolRequests,
     DeferredToolResults,
     ExternalToolset,
     InstrumentationSettings,
     ModelRetry,
     NativeOutput,
+    PromptedOutput,
     RunContext,
     Tool,
     ToolApproved,
@@ -35,6 +38,7 @@ from pydantic_ai.capabilities import (
     ModelFallback,
     NativeCompaction,
     NativeTool,
+    ProcessHistory,
 )
 from pydantic_ai.capabilities import Hooks as OwnHooks
 from pydantic_ai.tools import ToolDefinition
@@ -127,6 +131,11 @@ async def test_the_plain_agent_is_left_alone_and_the_wrapped_one_takes_tools(pay
     assert not paid
     await plain.run("hi")
     assert paid == ["ann"]
+
+
+async def test_async_with_gives_the_wrapped_agent():
+    async with wrap(agent_for(Script(ADDRESS)), Hooks(model=[redact()])) as agent:
+        assert (await agent.run("hi")).output == HIDDEN
 
 
 def test_what_is_no_agent_and_realtime_are_refused():
@@ -273,6 +282,54 @@ async def test_what_would_skip_the_layers_is_refused_unless_waived():
     assert (await agent.run("hi", toolsets=[external])).output == "ok"
 
 
+async def test_a_misspelt_name_is_refused_where_its_tool_is_offered(pay, paid):
+    typo = Hooks(tool=[approval(["pya"])])
+    inner = agent_for(script := Script("ok"), tools=[pay])
+    for agent in inner, delegating(inner), agent_for(script, output_type=pay):
+        with pytest.raises(ValueError, match="Did you mean 'pay'"):
+            await wrap(agent, typo).run("hi")
+    assert not script.requests
+    assert (await wrap(inner, typo + Hooks(waive=["approval-names-pya"])).run("hi")).output == "ok"
+
+
+async def test_a_name_that_is_for_another_run_is_let_be(pay):
+    hidden = Tool(pay, name="pays", prepare=lambda ctx, tool: None)
+    agent = agent_for(Script("ok"), tools=[pay, hidden])
+    assert (await wrap(agent, Hooks(tool=[approval(["pays", "wire"])])).run("hi")).output == "ok"
+
+
+def test_a_run_method_that_would_be_skipped_is_refused():
+    class Checking(Agent):
+        async def run(self, *args, **options):
+            raise PermissionError
+
+    with pytest.raises(ValueError, match="own-run-is-skipped"):
+        wrap(Checking(), Hooks())
+
+
+def test_the_web_app_is_under_the_hooks():
+    from starlette.testclient import TestClient
+
+    app = wrap(agent_for(Script(ADDRESS)), Hooks(model=[redact()])).to_web()
+    said = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "hi"}]}
+    body = {"trigger": "submit-message", "id": "c", "messages": [said]}
+    answer = TestClient(app, base_url="http://127.0.0.1").post("/api/chat", json=body)
+    assert HIDDEN in answer.text and ADDRESS not in answer.text
+
+
+async def test_a_summariser_in_a_history_processor_is_under_the_hooks():
+    summariser = agent_for(script := Script("Short."))
+
+    async def summarise(messages):
+        await summariser.run("Sum up.", message_history=messages)
+        return messages
+
+    await wrap(agent_for(Script("ok"), capabilities=[ProcessHistory(summarise)]), mask()).run(
+        ADDRESS
+    )
+    assert "[EMAIL_1]" in script.requests[0] and ADDRESS not in script.requests[0]
+
+
 # Structured answers
 
 
@@ -322,6 +379,15 @@ async def test_an_output_function_is_judged_by_its_arguments_and_its_result_is_r
     hooks = Hooks(tool=[redact(), check_args("find", allow={"name": ["bob"]})])
     result = await wrap(agent_for(script, output_type=find), hooks).run("hi")
     assert result.output == Contact(email=HIDDEN) and len(script.requests) == 2
+
+
+async def test_output_functions_that_cannot_be_told_apart_are_refused(pay, paid):
+    union = json.dumps({"result": {"kind": "pay", "data": {"to": "ann"}}})
+    actions = Choices({"pay": Choice("Pay.", value=lambda: pay("ann")), "wait": Choice("Wait.")})
+    for kind in PromptedOutput([pay, Contact]), actions:
+        with pytest.raises(ValueError, match="output-functions-skip-tool-layers"):
+            await wrap(agent_for(Script(union), output_type=kind), ASK).run("hi")
+    assert not paid
 
 
 # Streams
@@ -551,6 +617,13 @@ async def test_with_a_store_the_history_has_nothing_and_an_approval_is_used_once
     assert (await approved(second, paused)).output == "done"
     assert (await approved(first, paused)).output.approvals and paid == ["ann"]
     await asyncio.gather(first.policy.store.aclose(), second.policy.store.aclose())
+
+
+async def test_with_a_store_two_runs_at_once_cannot_use_one_approval(pay, paid):
+    agent = wrap(agent_for(Script(PAY, "done", "done"), tools=[pay]), ASK, store=MemoryStore())
+    paused = await agent.run("hi")
+    await asyncio.gather(approved(agent, paused), approved(agent, paused), return_exceptions=True)
+    assert paid == ["ann"]
 
 
 async def test_a_history_cannot_set_a_users_state(pay, paid):

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 pytest.importorskip("pydantic_ai")
 
 from pydantic_ai import (
+    Agent,
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
@@ -25,11 +26,13 @@ from pydantic_ai import (
 )
 from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import HandleDeferredToolCalls, ProcessHistory
+from pydantic_ai.models.test import TestModel
 
 from middlewares import approval, budget, check_args, redact
 from pipeline import Hooks, InvalidInput, ToolCall, when
 from pipeline.hosts.pydantic_ai import wrap
 from pipeline.stores import MemoryStore
+from pipeline.testing import clock
 from tests.helpers import ADDRESS
 from tests.pipeline.hosts.on_pydantic_ai import agent_for
 from tests.pipeline.hosts.script import OVERLOADED, Overloaded, Script
@@ -334,6 +337,44 @@ async def test_an_answer_under_the_tools_own_id_approves_nothing_inside_it(bank)
         results = DeferredToolResults(approvals={id: answer})
         output = await bank.run(agent, prompt=None, deferred_tool_results=results)
         assert isinstance(output, expected) and not bank.did
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("hands_over", [False, True])
+async def test_the_callers_history_is_handed_on(bank, hands_over, nested):
+    clerk = bank.clerk(ANN, BOB, "paid")
+
+    async def ask(ctx: RunContext, question: str) -> str:
+        return (await clerk.run(question, message_history=ctx.messages[:-1])).output
+
+    script = Script([LOOK, FINAL if hands_over else QUESTION], "paid")
+    kinds = [ask if hands_over else str, DeferredToolRequests]
+    front = agent_for(script, tools=[bank.look, ask], output_type=kinds)
+    await bank.run(agent := boss(asking(front)) if nested else front)
+    await bank.resume(agent, True)
+    assert await bank.resume(agent, True) == ("done" if nested else "paid")
+    assert bank.did == ["look", "ann", "bob"] and (hands_over or "found" in told(front))
+    assert nested or b"found" in bank.result.all_messages_json()
+
+
+async def test_a_question_that_has_lapsed_is_declined(bank):
+    hooks = Hooks(tool=[approval(["pay"], expires=5)])
+    clerk = bank.clerk(ANN, "sorry")
+    with clock() as time:
+        await bank.run(agent := boss(asking(clerk)), hooks)
+        time.advance(10)
+        await bank.resume(agent, True, hooks=hooks)
+    assert not bank.did and "expired" in told(clerk)
+
+
+async def test_runs_that_are_alike_wait_apart(bank):
+    clerk = Agent(TestModel(), tools=[bank.pay], max_concurrency=1)  # Its calls all have one id.
+
+    async def ask(question: str) -> list[str]:
+        return [result.output for result in await asyncio.gather(*map(clerk.run, "xxy"))]
+
+    await bank.run(agent := agent_for(Script([QUESTION, QUESTION], "done"), tools=[ask]))
+    assert await bank.resume(agent, *[True, False] * 3) == "done" and len(bank.did) == 3
 
 
 # What is stored

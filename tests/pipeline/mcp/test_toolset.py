@@ -96,6 +96,14 @@ async def test_one_broken_schema_costs_one_tool(server, caplog):
         assert await names(toolset) == ["act"] and "'bad'" in caplog.text
 
 
+async def test_a_pattern_that_only_javascript_reads_is_left_to_the_server(server):
+    words = {"name": {"type": "string", "pattern": r"^\p{L}+$"}, "pattern": {"pattern": "^a"}}
+    server.offer("act", inputSchema={"type": "object", "properties": words})
+    async with Toolset(server.command) as toolset:
+        [tool] = await toolset.list_tools()
+    assert tool.schema["properties"] == {**words, "name": {"type": "string"}}
+
+
 async def test_results_keep_their_structure_media_and_error_flag(server):
     words = {"type": "text", "text": "Two."}
     blocks = [
@@ -112,6 +120,7 @@ async def test_results_keep_their_structure_media_and_error_flag(server):
             return act(**{"do": "answer", "with": {"content": content, **fields}})
 
         assert (await answer([words], structuredContent={"n": 2})).value == {"n": 2}
+        assert (await answer([words], structuredContent={})).value == "Two."
         failed = await answer([words, words], isError=True)
         assert (failed.value, failed.is_error) == ("Two.\nTwo.", True)
         mixed = await answer(blocks)
