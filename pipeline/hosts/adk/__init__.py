@@ -2,15 +2,18 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from copy import copy
+from dataclasses import is_dataclass
 from functools import cache, partial
 from inspect import signature
 from operator import is_
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from attrs import Factory, define
 from pydantic import PrivateAttr
 
 from pipeline import Hooks, Tool
+from pipeline.core.layer import leaves
 from pipeline.runtime import AgentSpec, Problem, Runtime, name_of, refuse
 from pipeline.stores import Store, open_store
 from pipeline.values.extras import require
@@ -27,7 +30,13 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow import BaseNode
 
-from pipeline.hosts.adk.model import HookedLlm, HookedSummarizer, remember, with_hooked_models
+from pipeline.hosts.adk.model import (
+    TRANSFER,
+    HookedLlm,
+    HookedSummarizer,
+    remember,
+    with_hooked_models,
+)
 from pipeline.hosts.adk.nested import RESUMABLE, WORKFLOWS
 from pipeline.hosts.adk.tools import run_tool
 from pipeline.hosts.adk.turn import Hooked, current, turn_of
@@ -93,10 +102,11 @@ def _is_plain(tool: Any) -> bool:
 
 @define
 class _Copies:
-    """The copy of each agent so far, by the id of either, and the copies that ask a model."""
+    """By id, the copy of each agent and of what holds one; and the copies that ask a model."""
 
     by_id: dict[int, Any] = Factory(dict)
     asking: list[Any] = Factory(list)
+    originals: list[Any] = Factory(list)  # While they live, nothing else can get their ids.
 
 
 def _covered(value: Any, copies: _Copies) -> Any:
@@ -108,21 +118,29 @@ def _covered(value: Any, copies: _Copies) -> Any:
         for _, clone in pairs:
             _hook(clone, copies)
         return copies.by_id[id(value)]
-    if isinstance(value, AgentTool):
-        if (agent := _covered(value.agent, copies)) is not value.agent:
-            value = copy(value)
-            value.agent = agent
-    elif type(value) in (list, tuple):
+    if type(value) in (list, tuple):
         items = [_covered(item, copies) for item in value]
         return value if all(map(is_, items, value)) else type(value)(items)
-    elif type(value) is dict and any(isinstance(item, BaseAgent) for item in value.values()):
-        return {key: _covered(item, copies) for key, item in value.items()}
-    elif isinstance(node := getattr(value, "node", value), BaseNode) and _hides_agents(node):
+    _check_workflow(value)
+    is_record = isinstance(value, BaseTool | SimpleNamespace) or is_dataclass(type(value))
+    held = value if isinstance(value, dict) else getattr(value, "__dict__", {}) if is_record else {}
+    if held and id(value) not in copies.by_id:
+        copies.by_id[id(value)] = value  # It may hold itself.
+        covered = {key: _covered(item, copies) for key, item in held.items()}
+        if not all(map(is_, covered.values(), held.values())):
+            copies.by_id[id(value)] = made = copy(value)
+            (made if isinstance(value, dict) else vars(made)).update(covered)
+        copies.originals.append(value)
+    return copies.by_id[id(value)] if held else value
+
+
+def _check_workflow(value: Any) -> None:
+    node = getattr(value, "node", value) if isinstance(value, BaseTool) else value
+    if isinstance(node, BaseNode) and _hides_agents(node):
         raise ValueError(
             f"The agents in the workflow {node.name!r} cannot be reached, so their calls would "
             "skip the hooks. Wrap each before it goes into the workflow."
         )
-    return value
 
 
 def _paired(original: BaseAgent, clone: BaseAgent) -> Iterator[tuple[BaseAgent, BaseAgent]]:
@@ -170,6 +188,13 @@ def _check_reach(agent: LlmAgent, hooks: Hooks) -> None:
             f"ADK starts the task agent {agent.name!r} even if a `tool` layer denies the call. "
             "Use mode='single_turn', or an AgentTool."
         )
+    for layer in leaves(hooks.tool):
+        if TRANSFER in layer.tools:
+            message = (
+                f"{layer.name} names {TRANSFER!r}, but a handoff does not pass the `tool` stack. "
+                "Limit it with hide_tools, or make that agent an AgentTool."
+            )
+            refuse([Problem(f"{layer.name}-names-{TRANSFER}", message)], hooks.waive)
     if agent.code_executor and not isinstance(agent.code_executor, BuiltInCodeExecutor):
         message = (
             f"The code that the `code_executor` of {agent.name!r} runs is no tool call, so it "
@@ -225,6 +250,7 @@ for _callback in remember, _Overrides._run_tool:
 def _reached(agent: Any, tool: Any) -> Any:
     """The tool with hooks on its own models, and on any agent that a toolset has only now given."""
     if not isinstance(tool, AgentTool):
+        _check_workflow(tool)
         return with_hooked_models(tool)
     if any(getattr(own, "agent", None) is tool.agent for own in agent.tools):
         return tool

@@ -138,6 +138,20 @@ def asking(like: Event, questions: Collection[Question]) -> Event:
     )
 
 
+def answered(events: Sequence[Event]) -> set[str]:
+    """The agents whose questions the client's last message answers."""
+    ids = {answer.id for answer in events[last_message(events)].get_function_responses()}
+    return {event.author for event in events if any(one.id in ids for one in _questions(event))}
+
+
+def asking_again(events: Sequence[Event], agent_name: str) -> Event:
+    """An event that repeats the open questions of an agent's latest turn."""
+    own = [event for event in events if event.author == agent_name]
+    turn = [event for event in own if event.invocation_id == own[-1].invocation_id]
+    asked = {question.id for event in turn for question in _questions(event)}
+    return asking(own[-1], [one for id, one in open_questions(events).items() if id in asked])
+
+
 def passed_on(question: Question, outer: Question) -> Question:
     """A question from inside an `AgentTool`, as one about the call of that tool."""
     inner, asked = call_of(question), (question.args or {}).get("toolConfirmation", {})

@@ -4,6 +4,7 @@ import re
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from copy import copy
+from enum import Enum
 from typing import Any, TypeVar
 
 from attrs import evolve
@@ -15,6 +16,7 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.set_model_response_tool import SetModelResponseTool
 from google.genai import types
+from pydantic import BaseModel
 from returns.result import Failure, Success
 
 from pipeline import (
@@ -30,7 +32,7 @@ from pipeline import (
 )
 from pipeline.formats.adk import from_llm_response, to_llm_response
 from pipeline.formats.gemini import from_content, to_content
-from pipeline.hosts.adk.turn import Asked, turn_holding, turn_of, under_way
+from pipeline.hosts.adk.turn import Asked, current, turn_holding, turn_of, under_way
 from pipeline.hosts.genai.model import (
     GeminiRequest,
     about_client,
@@ -60,7 +62,6 @@ TRANSFER = "transfer_to_agent"
 _QUOTING = re.compile("For context: below is a transcript|<<<BEGIN_SYSTEM_INSTRUCTION>>>")
 _HANDOFF = freeze({"handoff": True})
 _QUOTED = {"adk": {"quoted": True}}
-_PLAIN = (str, int, float, list, dict)
 _SECRET = re.compile("key|token(?!s)|secret|header|credential|password")
 _contexts = ByIdentity[AdkContext]()
 
@@ -169,6 +170,9 @@ class HookedLlm(BaseLlm):
 
         with turn.calling(self.hooked, adk):
             within = await turn.within(latest_question(whole.messages), None if answers else emit)
+            final = turn.host.notes.pop(f"final:{adk.session.id}:{adk.agent_name}", None)
+            if final is not None:
+                turn.host.notes[f"final:{adk.agent_name}"] = final
             answer = await turn.host.model(
                 as_schema(whole, answers),
                 ask,
@@ -247,10 +251,14 @@ class HookedSummarizer(BaseEventsSummarizer):
 
     async def maybe_summarize_events(self, *, events: list[Event]) -> Event | None:
         """A summary, in the name of the agent that the session's latest turn began with."""
-        turn = turn_holding(events[-1]) if events else None
-        if turn is None:
+        call = current.get()
+        if call and call.nested:  # The events are those of an `AgentTool`.
+            turn, adk = call.turn, call.adk
+        elif events and (holder := turn_holding(events[-1])):
+            turn, adk = holder, AdkContext(holder.invocation())
+        else:
             return None
-        with turn.calling(turn.first, AdkContext(turn.invocation())):
+        with turn.calling(turn.first, adk):
             try:
                 return await self._real.maybe_summarize_events(events=events)
             except HookError:
@@ -259,18 +267,29 @@ class HookedSummarizer(BaseEventsSummarizer):
                 await turn.rest()
 
 
+def _options(value: Any) -> Any:
+    """The JSON in a model's fields, less its secrets. LiteLLM keeps options in a private one."""
+    if isinstance(value, BaseModel):
+        fields = {name: getattr(value, name) for name in type(value).model_fields}
+        value = {**fields, **(value.model_extra or {}), **getattr(value, "_additional_args", {})}
+    if isinstance(value, dict):
+        own = {name: item for name, item in value.items() if not _SECRET.search(str(name))}
+        options = {str(name): _options(item) for name, item in own.items()}
+        return {name: item for name, item in options.items() if item is not None}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = list(map(_options, value))
+        return items if isinstance(value, list | tuple) else sorted(items, key=str)
+    if isinstance(value, Enum):
+        return _options(value.value)
+    return value if isinstance(value, str | int | float) else None
+
+
 def _about(model: BaseLlm, request: LlmRequest) -> ModelInfo:
-    """Models keep options in fields of their own, and LiteLLM's in a private one."""
-    options = {**vars(model), **getattr(model, "_additional_args", {})}
-    del options["model"]
-    own: dict[str, Any] = {}
-    for name, value in options.items():
-        if isinstance(value, _PLAIN) and not _SECRET.search(name):
-            with suppress(TypeError):
-                own[name] = freeze(value)
-    info = ModelInfo("", str(options.get("base_url") or options.get("api_base") or ""))
+    own = _options(model)
+    del own["model"]
+    info = ModelInfo("", str(own.get("base_url") or own.get("api_base") or ""))
     if isinstance(model, Gemini):
-        found = about_client(options.get("client"), request.config)
+        found = about_client(vars(model).get("client"), request.config)
         info = found._replace(base_url=found.base_url or info.base_url)
     more = [info.fingerprint, own, request.previous_interaction_id]
     return ModelInfo(info.provider, info.base_url, more)

@@ -52,17 +52,11 @@ class Nested:
     def saved(self, ctx: Context) -> list[str]:
         """The session's events, less the request, the state, and what the call's layers remove."""
         assert self.session is not None
-        events = []
-        for at, event in enumerate(self.session.events):
-            changes: dict[str, Any] = {
-                "actions": event.actions.model_copy(update={"state_delta": {}}),
-                "content": redacted(event.content, ctx) if at and event.content else None,
-            }
-            if changes["content"] is not event.content:
-                copies = ("output", "grounding_metadata", "logprobs_result", "custom_metadata")
-                changes |= dict.fromkeys(copies)
-            events.append(event.model_copy(update=changes))
-        return [event.model_dump_json(exclude_none=True, fallback=str) for event in events]
+        first, *rest = self.session.events
+        events = [first.model_copy(update={"content": None}), *rest]
+        return [
+            _kept(event, ctx).model_dump_json(exclude_none=True, fallback=str) for event in events
+        ]
 
     def resuming(self, saved: list[str]) -> AgentTool:
         """The tool, going on from these events with the answers in its caller's session."""
@@ -81,6 +75,18 @@ class Nested:
         )
         tool.agent.sub_agents = [real.agent]  # Where the tool finds its schemas and toolsets.
         return tool
+
+
+def _kept(event: Event, ctx: Context) -> Event:
+    actions = event.actions.model_copy(update={"state_delta": {}})
+    if summary := actions.compaction:
+        content = redacted(summary.compacted_content, ctx)
+        actions.compaction = summary.model_copy(update={"compacted_content": content})
+    kept = event.model_copy(update={"actions": actions})
+    if event.content and (content := redacted(event.content, ctx)) is not event.content:
+        kept.content = content
+        kept.output = kept.grounding_metadata = kept.logprobs_result = kept.custom_metadata = None
+    return kept
 
 
 class _Resumer(BaseAgent):

@@ -33,6 +33,7 @@ class _Unstored:
     deltas: dict[int, dict[str, Any]] = Factory(dict)
 
 
+_IS_TEXT = "hookstack_text"  # In an artifact's metadata.
 _lock = threading.Lock()
 _unstored: dict[Hashable, _Unstored] = {}
 
@@ -172,15 +173,15 @@ class SessionState:
             await self.service.append_event(self.session, event)
 
     async def save_artifact(self, key: SessionKey, artifact: Artifact) -> int:
-        """Text of any type but `text/plain` is kept as bytes, as a `Part` has no room for both."""
-        data, mime_type = artifact.data, artifact.mime_type
+        """A `Part` has no room for both text and a type, so such text is kept as bytes."""
+        data, mime_type, metadata = artifact.data, artifact.mime_type, thaw(artifact.metadata)
         if isinstance(data, str) and mime_type == "text/plain":
             part = types.Part(text=data)
         else:
-            data = data.encode() if isinstance(data, str) else data
+            if isinstance(data, str):
+                data, metadata[_IS_TEXT] = data.encode(), True
             part = types.Part.from_bytes(data=data, mime_type=mime_type)
-        metadata = thaw(artifact.metadata) or None
-        return await self._having("artifact").save_artifact(artifact.name, part, metadata)
+        return await self._having("artifact").save_artifact(artifact.name, part, metadata or None)
 
     async def load_artifact(
         self, key: SessionKey, name: str, version: int | None
@@ -191,8 +192,10 @@ class SessionState:
             return None
         part = await adk.load_artifact(name, about.version) or types.Part()
         blob = part.inline_data or types.Blob(mime_type="text/plain")
-        data = part.text or blob.data or b""
-        return Artifact(name, data, blob.mime_type or "", about.custom_metadata, about.version)
+        data, metadata = blob.data or b"", dict(about.custom_metadata)
+        text = data.decode() if metadata.pop(_IS_TEXT, False) else part.text
+        content = data if text is None else text
+        return Artifact(name, content, blob.mime_type or "", metadata, about.version)
 
     async def list_artifacts(self, key: SessionKey) -> list[str]:
         """The session's names and the user's."""

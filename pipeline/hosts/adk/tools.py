@@ -105,6 +105,8 @@ async def run_tool(
         except Paused as pause:
             _ask_the_client(turn, pause, at, adk)
             return dict(_UNCONFIRMED)
+    if result.final:  # Several calls of one `AgentTool` may have an agent of this name.
+        notes[f"final:{adk.session.id}:{adk.agent_name}"] = notes.pop(f"final:{adk.agent_name}")
     if note in notes:  # A layer answered for an agent that was waiting. Late answers run nothing.
         notes[note] = []
     if _asks(adk):  # The tool will be called again, and what was decided about it still holds.
@@ -208,8 +210,8 @@ def _result(value: Any, failed: bool) -> ToolResult:
     plain = _without_media(value, media)
     if isinstance(plain, dict) and list(plain) == ["error"]:
         plain, failed = plain["error"], True
-    elif isinstance(plain, dict) and plain.get("isError") is True:  # As an MCP server says it.
-        failed = True
+    elif isinstance(plain, dict) and plain.get("isError", plain.get("is_error")) is True:
+        failed = True  # As an MCP server says it.
     try:
         return ToolResult(plain, is_error=failed, media=media)
     except TypeError:  # ADK lets a live object through.

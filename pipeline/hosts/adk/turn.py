@@ -264,12 +264,13 @@ class AdkTurn:
                 for asking in self._asking_again(event, invocation, agent):
                     has_asked = True
                     yield asking
-        if agent.parent_agent and not has_asked and is_waiting():
-            still_open = confirmations.open_questions(session.events)
-            own = [event for event in session.events if event.author == agent.name]
-            own = [event for event in own if event.invocation_id == invocation.invocation_id]
-            ids = confirmations.open_questions(own).keys() & still_open.keys()
-            yield confirmations.asking(own[-1], [still_open[id] for id in still_open if id in ids])
+        # Asking again holds a workflow back. Outside a resumable app, ADK runs one agent alone, and
+        # the answers for any other would be lost.
+        own = {agent.name} if agent.parent_agent and not has_asked else set()
+        others = set() if invocation.is_resumable else confirmations.answered(session.events)
+        for name in own | (others - {agent.name}):
+            if self.is_waiting(session, name):
+                yield confirmations.asking_again(session.events, name)
 
     async def rest(self) -> None:
         """Once no agent is running, store the writes that no event carried, as after an error."""

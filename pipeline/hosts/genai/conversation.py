@@ -26,7 +26,7 @@ from pipeline.hosts.genai.model import (
 )
 from pipeline.hosts.genai.nested import InnerCalls, inside
 from pipeline.hosts.genai.pauses import InnerCall, Pause, Pauses, new_ticket
-from pipeline.hosts.genai.tools import WaitsInside, answer, functions_in, unfinished
+from pipeline.hosts.genai.tools import WaitsInside, answer, check_manual, functions_in, unfinished
 from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.storage import lasting
 from pipeline.hosts.streams import Emit, blocking, relayed
@@ -123,7 +123,10 @@ class Conversation:
 
     def _checked(self, given: Any) -> Config:
         config = _checked(given)
-        self.caller.spelling.check([function.name for function in functions_in(config)])
+        if functions := functions_in(config):
+            self.caller.spelling.check([function.name for function in functions])
+        elif config.tools:
+            check_manual(config, self.caller.runtime.hooks)
         return config
 
     def _opened(self, contents: list[types.Content]) -> _Turn:

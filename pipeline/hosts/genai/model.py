@@ -130,6 +130,8 @@ def about_client(client: Any, config: Config) -> ModelInfo:
     given = [options for options in (config.http_options, own) if options]
     url = next((options.base_url for options in given if options.base_url), "")
     extra = [options.extra_body for options in given if options.extra_body]
+    if config.http_options and config.http_options.api_version:
+        extra.append({"api_version": config.http_options.api_version})
     provider = "gcp.vertex_ai" if getattr(client, "vertexai", False) else "gcp.gen_ai"
     return ModelInfo(provider, "" if url.rstrip("/").endswith(".googleapis.com") else url, extra)
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from google.genai import types
 
 from pipeline import (
     Context,
+    Hooks,
     Message,
     Outcome,
     Paused,
@@ -15,14 +17,16 @@ from pipeline import (
     ToolCall,
     ToolResult,
     ToolStarted,
+    matches,
     thaw,
     tool,
 )
+from pipeline.core.layer import leaves
 from pipeline.formats.gemini import dump, to_part
 from pipeline.hosts.genai.nested import InnerCalls, inside
 from pipeline.hosts.streams import Emit
 from pipeline.hosts.translation import HostTurn, latest_question
-from pipeline.runtime import run_tool
+from pipeline.runtime import Problem, name_of, refuse, run_tool
 from pipeline.values.pauses import Path
 
 
@@ -40,6 +44,23 @@ def functions_in(config: types.GenerateContentConfig) -> list[Tool]:
     ):
         return []
     return [_function(fn) for fn in tools if callable(fn)]
+
+
+def check_manual(config: types.GenerateContentConfig, hooks: Hooks) -> None:
+    """Refuse to leave a call to the caller if a policy or a redactor would then miss it."""
+    tools: list[Any] = config.tools or []
+    names = [name_of(tool) for tool in tools if callable(tool)]
+    names += [
+        one.name for tool in tools if not callable(tool) for one in tool.function_declarations or ()
+    ]
+    for layer, name in product(leaves(hooks.tool), names):
+        is_about_it = any(matches(name, pattern) for pattern in layer.tools or ["*"])
+        if is_about_it and {"policy", "redactor"} & {*layer.roles}:
+            message = (
+                f"Calls of {name!r} would be yours to run, and so would skip {layer.name}. Put "
+                "only Python functions in `tools`, and leave automatic function calling on."
+            )
+            refuse([Problem("manual-calls-skip-tool-layers", message)], hooks.waive)
 
 
 @lru_cache(256)

@@ -101,11 +101,14 @@ async def test_a_layer_may_pause_after_the_tools_own_question(app, pay, paid):
     assert (await running.resume(approving(turn))).text == "done" and paid == [5]
 
 
-async def test_parallel_agents_may_be_answered_together(pay, paid):
+@either_app
+async def test_parallel_agents_may_be_answered_together(app, pay, paid):
     both = [agent_for(Script(PAY, "done"), name, tools=[pay]) for name in "bc"]
-    running = Running(wrap(ParallelAgent(name="a", sub_agents=both), ASK), **RESUMABLE)
-    assert not (await running.resume(approving(await running.say("hi")))).pending
-    assert paid == [5, 5]
+    running = Running(wrap(ParallelAgent(name="a", sub_agents=both), ASK), **app)
+    turn = await running.resume(approving(await running.say("hi")))
+    if not app:  # ADK resumes one agent at a time, so the other asks again.
+        turn = await running.resume(approving(turn))
+    assert (paid, turn.pending) == ([5, 5], [])
 
 
 async def test_a_pause_that_adk_cannot_resume_fails_and_says_why(pay, paid):

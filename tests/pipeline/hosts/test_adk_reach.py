@@ -3,21 +3,29 @@
 import asyncio
 import gc
 import weakref
+from collections import OrderedDict
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("google.adk")
 
+from attrs import evolve
 from google.adk.agents import LlmAgent, ParallelAgent, SequentialAgent
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.code_executors import BuiltInCodeExecutor
-from google.adk.models import LlmResponse
+from google.adk.models import FallbackModel, LlmResponse
 from google.adk.plugins import ReflectAndRetryToolPlugin
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
-from google.adk.tools import google_search
+from google.adk.tools import AgentTool, FunctionTool, google_search
+from google.adk.tools._node_tool import NodeTool
+from google.adk.tools.base_toolset import BaseToolset
 from google.adk.tools.model_consult import ModelConsultTool
+from google.adk.workflow import Workflow
 from google.genai import types
+from pydantic import BaseModel
 
 from middlewares import (
     approval,
@@ -39,6 +47,19 @@ from tests.pipeline.hosts.script import Script
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 PRIVATE = Hooks(model=[guardrail(["hack"], message="No.")]) + mask()
+
+
+class Request(BaseModel):
+    text: str
+
+
+class Giving(BaseToolset):
+    def __init__(self, tool):
+        super().__init__()
+        self.tool = tool
+
+    async def get_tools(self, readonly_context=None):
+        return [self.tool]
 
 
 def look() -> str:
@@ -149,6 +170,96 @@ def test_a_rule_that_names_no_tool_is_refused():
         wrap(agent_for(Script(), tools=[look]), Hooks(tool=[approval(["lock"])]))
 
 
+async def test_beside_a_toolset_a_misspelt_name_is_refused_before_the_model_is_asked():
+    agent = agent_for(Script("ok"), tools=[Giving(FunctionTool(look))])
+    with pytest.raises(ValueError, match="Did you mean 'look'"):
+        await Running(wrap(agent, Hooks(tool=[approval(["loook"])]))).say("hi")
+    assert (await Running(wrap(agent, Hooks(tool=[approval(["pay"])]))).say("hi")).text == "ok"
+
+
+def test_a_tool_rule_for_a_transfer_is_refused():
+    agent = agent_for(Script(), sub_agents=[agent_for(Script(), "b")])
+    with pytest.raises(ValueError, match="hide_tools"):
+        wrap(agent, Hooks(tool=[approval(["transfer_to_agent"])]))
+
+
+async def test_a_workflow_that_a_toolset_gives_is_refused():
+    steps = [("START", agent_for(Script(), "b"))]
+    workflow = Workflow(name="flow", description="Go.", input_schema=Request, edges=steps)
+    agent = agent_for(Script(ToolCall("flow", {"text": "go"})), tools=[Giving(NodeTool(workflow))])
+    with pytest.raises(ValueError, match="cannot be reached"):
+        await Running(wrap(agent, PRIVATE)).say("hi")
+
+
+@pytest.mark.parametrize("record", [SimpleNamespace, make_dataclass("Team", ["desks"])])
+async def test_an_agent_is_found_in_what_a_tool_holds(record):
+    class Asking(FunctionTool):
+        async def run_async(self, *, args, tool_context):
+            helper = self.team.desks["sales"][0]
+            return await helper.run_async(args={"request": "go"}, tool_context=tool_context)
+
+    tool = Asking(look)
+    tool.team = record(desks=OrderedDict(sales=[AgentTool(agent_for(Script(ADDRESS), "b"))]))
+    tool.team.desks["itself"] = tool.team.desks
+    script = Script(ToolCall("look"), "ok")
+    await Running(wrap(agent_for(script, tools=[tool]), Hooks(model=[redact()]))).say("hi")
+    assert "[EMAIL REDACTED]" in script.requests[1]
+
+
+async def test_an_agent_tools_session_is_compacted_through_the_model_stack():
+    summaries, inner = (
+        Script(*["In short."] * 9),
+        Script(ToolCall("look"), "seen"),
+    )
+    summarizer = LlmEventSummarizer(ScriptedLlm(script=summaries))
+    config = EventsCompactionConfig(
+        summarizer=summarizer, token_threshold=1, event_retention_size=0
+    )
+    tool = AgentTool(agent_for(inner, "b", tools=[look]))
+    agent = agent_for(Script(ToolCall("b", {"request": ADDRESS}), "ok"), tools=[tool])
+    await Running(wrap(agent, PRIVATE), events_compaction_config=config).say("hi")
+    assert any("look" in request for request in summaries.requests)
+    assert ADDRESS not in str(summaries.requests)
+
+
+async def test_two_calls_of_an_agent_tool_each_get_their_own_final_result():
+    def echo(word: str) -> str:
+        """Echo."""
+        return word
+
+    async def meeting(**_):
+        await both.wait()
+
+    both, words = asyncio.Barrier(2), [ToolCall("echo", {"word": word}) for word in ("ann", "bea")]
+    tool = AgentTool(agent_for(Script(*words), "b", tools=[echo], after_tool_callback=meeting))
+    final = after(lambda ctx, result: evolve(result, final=ctx.delegated))
+    script = Script([ToolCall("b", {"request": "go"})] * 2, "ok")
+    await Running(wrap(agent_for(script, tools=[tool]), Hooks(tool=[final]))).say("hi")
+    assert "'ann'" in script.requests[1] and "'bea'" in script.requests[1]
+
+
+async def test_the_cache_tells_apart_the_options_of_a_model_inside_another():
+    class Tuned(ScriptedLlm):
+        stops: tuple[str, ...]
+
+    hooks, script, answers = Hooks(model=[cache()]), Script(*"ab"), []
+    for stop in "xyx":
+        model = FallbackModel(models=[Tuned(script=script, stops=(stop,))])
+        answers.append((await Running(wrap(LlmAgent(name="a", model=model), hooks)).say("hi")).text)
+    assert answers == list("aba")
+
+
+async def test_text_of_any_type_comes_back_as_text():
+    async def filing(ctx, request, next):
+        await ctx.save_artifact("a.csv", "a,é", mime_type="text/csv", metadata={"rows": 1})
+        loaded.append(await ctx.load_artifact("a.csv"))
+        return await next(ctx, request)
+
+    loaded = []
+    await Running(wrap(agent_for(Script("ok")), Hooks(model=[filing]))).say("hi")
+    assert [(one.data, one.metadata) for one in loaded] == [("a,é", {"rows": 1})]
+
+
 def drafting(script, *layers):
     steps = [agent_for(script, name) for name in ("drafter", "editor")]
     return Running(wrap(SequentialAgent(name="a", sub_agents=steps), Hooks(model=layers)))
@@ -191,8 +302,9 @@ async def test_the_cache_tells_apart_what_the_provider_remembers_and_a_models_op
     assert answers == list("abca")
 
 
-async def test_the_cache_tells_images_apart_and_keeps_no_error_of_an_mcp_server():
-    failure = {"content": [{"type": "text", "text": "Down."}], "isError": True}
+@pytest.mark.parametrize("flag", ["isError", "is_error"])
+async def test_the_cache_tells_images_apart_and_keeps_no_error_of_an_mcp_server(flag):
+    failure = {"content": [{"type": "text", "text": "Down."}], flag: True}
     images = [types.Part.from_bytes(data=data, mime_type="image/png") for data in (b"1", b"2")]
     values, errors = [failure, *images], []
 

@@ -324,3 +324,20 @@ def test_a_misspelt_name_is_refused_and_another_calls_tool_is_not():
     assert (
         ask(wrap(client_for(script), Hooks(tool=[approval(["pay"])])), tools=[add]).text == "fine"
     )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"tools": [add], "automatic_function_calling": {"disable": True}},
+        {"tools": [{"function_declarations": [{"name": "add"}]}]},
+    ],
+)
+def test_calls_that_the_caller_would_run_past_a_policy_are_refused(config):
+    client = client_for(Script("one", "two"))
+    for layer in approval(["add"]), authorize({"pay": ["admin"]}), redact():
+        with pytest.raises(ValueError, match="yours to run"):
+            ask(wrap(client, Hooks(tool=[layer])), **config)
+    waived = Hooks(tool=[approval(["add"])], waive=["manual-calls-skip-tool-layers"])
+    assert ask(wrap(client, waived), **config).text == "one"
+    assert ask(wrap(client, Hooks(tool=[approval(["pay"])])), **config).text == "two"
