@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from copy import copy
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -19,15 +21,10 @@ from agents import Agent, FunctionTool, Handoff, RunContextWrapper, RunState
 
 from pipeline.hosts.openai_agents import sdk
 from pipeline.hosts.openai_agents.model import HookedModel
-from pipeline.hosts.openai_agents.tools import (
-    decide,
-    declared,
-    hooked_tool,
-    hosted_kind,
-    is_hooked,
-    note_mcp_result,
-)
+from pipeline.hosts.openai_agents.pauses import decide, spread
+from pipeline.hosts.openai_agents.tools import call_tool, declared, hosted_kind, note_mcp_result
 from pipeline.hosts.openai_agents.turn import (
+    NO_RUNNER,
     Hooked,
     Visit,
     carries_a_turn,
@@ -83,11 +80,13 @@ class _Copies:
         if not isinstance(value, FunctionTool | Handoff) or _is_covered(value, self.wraps):
             return value
         target = sdk.agent_of(value)
-        made = hooked_tool(value) if isinstance(value, FunctionTool) else copy(value)
-        if isinstance(target, Agent):
-            sdk.point_at(made, self._agent(target))
-        if isinstance(made, Handoff):
-            made.on_invoke_handoff = _HandOver(value, target, sdk.agent_of(made), self.wraps)
+        covered = self._agent(target) if isinstance(target, Agent) else None
+        if isinstance(value, Handoff):
+            made = sdk.twin(value)
+            made.on_invoke_handoff = _HandOver(value, target, covered, self.wraps)
+        else:
+            made = value if covered is target else copy(value)
+        sdk.point_at(made, covered)
         return made
 
     def _agent(self, agent: Agent[Any]) -> Any:
@@ -96,6 +95,7 @@ class _Copies:
         if id(agent) not in self.agents:
             made = copy(agent)
             self.agents[id(agent)] = agent, made
+            vars(made)["_hookstack_sources"] = _lineage(agent)
             made.tools = list(map(self.of, agent.tools))
             made.handoffs = list(map(self.of, agent.handoffs))
         return self.agents[id(agent)][1]
@@ -112,7 +112,10 @@ class _Copies:
             inner, kind = hooked_of(agent), _plain_kind(agent)
             wraps = self.wraps | inner.wraps if inner else self.wraps
             hooked = Hooked(runtime, runtime.stacks[name], store, app, wraps)
-            members = {"hookstack": hooked, "get_all_tools": _get_all_tools}
+            discovery = sdk.Discovery(kind.get_all_tools, _get_all_tools)
+            members = {"hookstack": hooked, "get_all_tools": discovery}
+            if kind.__hash__ is None:
+                members["__eq__"] = _equals
             agent.__class__ = type(kind.__name__, (kind,), members)
 
 
@@ -121,7 +124,7 @@ def _is_covered(value: Any, wraps: frozenset[object]) -> bool:
         return isinstance(step := value.on_invoke_handoff, _HandOver) and wraps <= step.wraps
     if isinstance(value, FunctionTool):
         agent = sdk.agent_of(value)
-        return is_hooked(value) and (not isinstance(agent, Agent) or _is_covered(agent, wraps))
+        return not isinstance(agent, Agent) or _is_covered(agent, wraps)
     hooked = hooked_of(value)
     return hooked is not None and wraps <= hooked.wraps
 
@@ -170,21 +173,39 @@ def _plain_kind(agent: Agent[Any]) -> Any:
     return next(kind for kind in type(agent).__mro__ if not hasattr(kind, "hookstack"))
 
 
+def _lineage(agent: Any) -> tuple[Any, ...]:
+    """The agent, and each that it is a copy of. The user's own comes last."""
+    return agent, *getattr(agent, "_hookstack_sources", ())
+
+
+def _equals(self: Any, other: Any) -> bool:
+    """A method of each copy, so that `result.last_agent == billing` holds as it did."""
+    if not isinstance(other, Agent) or _plain_kind(self) is not _plain_kind(other):
+        return False
+    values = attrgetter(*(field.name for field in fields(self) if field.compare))
+    return _lineage(self)[-1] is _lineage(other)[-1] or bool(values(self) == values(other))
+
+
 async def _get_all_tools(self: Any, run_context: RunContextWrapper[Any]) -> list[Any]:
     """A method of each copy. It is called before each step, and covers what was added since."""
     hooked = self.hookstack
     found = await _plain_kind(self).get_all_tools(self, run_context)
     refuse(_out_of_reach(found), hooked.runtime.waived)
-    # The SDK knows a paused tool again by its identity, so each keeps the copy that it was given.
+    # The SDK knows a paused agent tool again by its agent, so each keeps its copy.
     known = vars(self).get("_hookstack_tools", {})
     tools = [_reached(known.get(id(tool), (tool,))[-1], hooked) for tool in found]
     self._hookstack_tools = {id(pair[0]): pair for pair in zip(found, tools, strict=True)}
+    functions = [tool for tool in tools if isinstance(tool, FunctionTool)]
+    for tool in functions:
+        sdk.let_interrupt(tool)
+    earlier = vars(self).get("_hookstack_declared", {})
+    self._hookstack_declared = offered = {tool.name: declared(tool, earlier) for tool in functions}
     if not all(_is_covered(handoff, hooked.wraps) for handoff in self.handoffs):
         self.handoffs = [_reached(handoff, hooked) for handoff in self.handoffs]
     visit, _ = current()
     if visit:
         visit.hooked, visit.context = hooked, visit.context or run_context
-        visit.tools = {it.name: declared(it) for it in tools if isinstance(it, FunctionTool)}
+        visit.tools = offered
     return tools
 
 
@@ -195,8 +216,9 @@ def _enter(agent: Any, input: Any, options: dict[str, Any]) -> tuple[Visit, Any]
     """A run that is starting, and the agent to start it with."""
     outer, call = current()
     if outer and outer.hooked and isinstance(agent, Agent):
-        is_the_tools = call and agent is sdk.agent_of(call.plain)
-        agent = sdk.agent_of(call.tool) if call and is_the_tools else _reached(agent, outer.hooked)
+        own = call and sdk.agent_of(call.tool)
+        is_the_tools = any(agent is source for source in _lineage(own))
+        agent = own if is_the_tools else _reached(agent, outer.hooked)
     given, context, at_work = options.get("context"), None, agent
     if isinstance(input, RunState):
         context, at_work = sdk.resumed(input)
@@ -209,6 +231,8 @@ def _enter(agent: Any, input: Any, options: dict[str, Any]) -> tuple[Visit, Any]
                 f"This state would go on with {at_work.name}, which lacks the run's hooks. "
                 "Pass the wrapped agent to `RunState.from_string` too. Nothing was run."
             )
+        if hooked or carries_a_turn(context):
+            spread(input)
     deps = given.context if isinstance(given, RunContextWrapper) else given
     visit = Visit(deps, options.get("session"), outer, call, hooked_of(at_work))
     if context is not None:
@@ -243,24 +267,12 @@ def _run_streamed(plain: Any, agent: Any, input: Any, options: dict[str, Any]) -
 
 def _get_model(plain: Any, agent: Any, config: Any) -> Any:
     model, hooked, (visit, _) = plain(agent, config), hooked_of(agent), current()
-    if visit:
-        visit.spent = None
     if hooked is None:
         return model
     if visit is None:
-        raise RuntimeError("A wrapped agent needs the SDK's own `Runner`. Nothing was run.")
+        raise RuntimeError(NO_RUNNER)
     visit.hooked, kind = hooked, sdk.with_checks_of(model, HookedModel)
     return visit.models.setdefault((id(model), id(hooked)), kind(model, hooked, visit))
 
 
-def _take_spent() -> Any:
-    """The usage of a call that was interrupted while its response was in the stack."""
-    visit, _ = current()
-    if visit is None:
-        return None
-    spent, visit.spent = visit.spent, None
-    return spent
-
-
-sdk.intercept(_run, _run_streamed, _get_model, note_mcp_result, _plain_kind)
-sdk.report_interrupted(_take_spent)
+sdk.intercept(_run, _run_streamed, _get_model, call_tool, note_mcp_result, lambda: current()[0])

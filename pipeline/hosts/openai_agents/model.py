@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import nullcontext
 from copy import copy
 from inspect import signature
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ from pipeline.formats.errors import WITHHELD, broken_off, reported
 from pipeline.formats.history import fingerprint
 from pipeline.hosts.openai_agents import sdk
 from pipeline.hosts.openai_agents.items import History, Reader, dumped, output_of, refusal_of
+from pipeline.hosts.openai_agents.spans import Spans, can_hold
 from pipeline.hosts.openai_agents.streams import COMPLETED, ENDS, INCOMPLETE, Relay, Stream, Unheld
 from pipeline.hosts.openai_agents.tools import declared, hosted_kind
 from pipeline.hosts.openai_agents.turn import Hooked, Visit, inside
@@ -44,6 +46,7 @@ _PARAMETERS = list(signature(agents.Model.get_response).parameters)[1:]
 _SETTINGS = [field.name for field in dataclasses.fields(ModelSettings)]
 # These say how to send a request, and may hold keys.
 _TRANSPORT = ("extra_headers", "extra_query", "retry", "timeout")
+_ERRORS = ("error", "response.error")
 _CHOICES = ("auto", "required", "none")
 
 
@@ -75,30 +78,46 @@ class HookedModel:
         """Its events."""
         given |= zip(_PARAMETERS, args, strict=False)
         kind = Relay if self._hooked.stacks.hooks.model else Unheld
-        return Stream(lambda stream: self._ask(given, kind(stream)))
+        paced = self._visit.attempts.is_steerable
+        return Stream(lambda stream: self._ask(given, kind(stream)), paced=paced)
 
     async def _ask(self, given: dict[str, Any], relay: Relay | None) -> Any:
-        self._visit.spent = None
+        self._visit.attempts.count += 1
+        traced: list[Spans] = []
         try:
             with inside(None):
-                return await self._through(given, relay)
+                return await self._through(given, relay, traced)
         except HookError as failure:
             raise sdk.raisable(failure) from failure.cause
+        except BaseException:  # It is the model's own error, or the runner has given up.
+            for spans in traced[-1:]:
+                spans.shows_error = True
+            raise
+        finally:
+            for spans in traced:
+                spans.release()
 
-    async def _through(self, given: dict[str, Any], relay: Relay | None) -> Any:
+    async def _through(
+        self, given: dict[str, Any], relay: Relay | None, traced: list[Spans]
+    ) -> Any:
         visit, hooked, model = self._visit, self._hooked, self._model
         if hooked.stacks.hooks.model:
             refuse(_unseen(given, visit.session), hooked.runtime.waived)
-            if given["tracing"].include_data():  # Its span would have the unredacted response.
+            if given["tracing"].include_data() and not can_hold():
                 given["tracing"] = agents.ModelTracing.ENABLED_WITHOUT_DATA
         turn, asked = visit.turn, _Request(given, _name(model), visit)
-        request = asked.ours
+        request, attempts = asked.ours, visit.attempts
 
         async def real(ctx: Context, edited: ModelRequest) -> tuple[Outcome[Any], Native]:
             chosen = model if edited.model == request.model else _renamed(model, edited.model)
-            if relay:
-                return await _streamed(ctx, chosen, asked.theirs(edited), relay, visit)
-            return await _whole(chosen, asked.theirs(edited), visit)
+            traced.append(spans := Spans())
+            with spans.holding() if hooked.stacks.hooks.model else nullcontext():
+                if relay:
+                    made = await _streamed(ctx, chosen, asked.theirs(edited), relay, attempts)
+                else:
+                    made = await _whole(chosen, asked.theirs(edited), attempts)
+            spans.answer = made[1]
+            return made
 
         send = relay.send if relay else None
         within = visit.within(hooked, request.messages, visit.context, send)
@@ -108,10 +127,13 @@ class HookedModel:
         result, native, untouched = await turn.host.model(request, real, within, about=about, at=at)
         if not untouched:  # A layer may have answered for the model.
             dispatched()
+        for spans in traced:
+            if untouched and spans.answer is native:
+                spans.shows_output, spans.shows_error = isinstance(result, Success), True
         if isinstance(result, Success):
             response = result.unwrap() if untouched else fit_for_history(result.unwrap())
             turn.histories[visit.at] = (*request.messages, response.message)
-            if untouched and native:
+            if untouched and native and (not relay or relay.ends_with(native.whole)):
                 return await relay.release() if relay else native.whole
             output = output_of(response.message, native.output if native else ())
         elif untouched and native:  # The SDK has its own way to say it. No layer saw any text.
@@ -125,10 +147,7 @@ class HookedModel:
         if relay and untouched and whole is None:
             return None  # The runner raises for a stream that has no end.
         if relay:
-            # The last event must not tell of a failure that a layer has dealt with.
-            is_cut = isinstance(result, Success) and result.unwrap().finish_reason == "length"
-            fits = untouched or (whole and whole.type == (INCOMPLETE if is_cut else COMPLETED))
-            fits = fits or (isinstance(result, Success) and sdk.is_checkpoint(whole))
+            fits = untouched or (whole and _is_end_of(whole, result))
             return await relay.replace(output, request.model, whole if fits else None)
         if isinstance(whole, Exception) and untouched:
             raise whole
@@ -179,7 +198,7 @@ class _Request:
         self.ours = ModelRequest(
             self._history.messages,
             given["system_instructions"] or "",
-            [*map(declared, local), *map(_handoff, given["handoffs"])],
+            [*(declared(tool, visit.tools) for tool in local), *map(_handoff, given["handoffs"])],
             schema.json_schema() if schema and not schema.is_plain_text() else None,
             model,
             to_jsonable_python(_settings(given["model_settings"]), fallback=str),
@@ -306,7 +325,7 @@ def _about(model: Any, given: Mapping[str, Any]) -> ModelInfo:
 
 
 async def _whole(
-    model: Any, given: dict[str, Any], visit: Visit
+    model: Any, given: dict[str, Any], attempts: sdk.Attempts
 ) -> tuple[Outcome[ModelResponse], Native]:
     try:
         whole = await model.get_response(**given)
@@ -314,34 +333,35 @@ async def _whole(
         failure: HookError = ModelError("The model's answer was unfinished or malformed.")
         if "content_filter" in str(error):
             failure = Blocked(WITHHELD, reason="content_filter")
-        visit.spent = sdk.usage_of(error)
-        return Failure(failure.replace(usage=_usage(visit.spent))), Native(error, [])
-    visit.spent = whole.usage
+        attempts.answered(error, usage := sdk.usage_of(error))
+        return Failure(failure.replace(usage=_usage(usage))), Native(error, [])
+    attempts.answered(whole, whole.usage)
     return _read(whole, whole.output, _usage(whole.usage), {}), Native(whole, whole.output)
 
 
 async def _streamed(
-    ctx: Context, model: Any, given: dict[str, Any], relay: Relay, visit: Visit
+    ctx: Context, model: Any, given: dict[str, Any], relay: Relay, attempts: sdk.Attempts
 ) -> tuple[Outcome[ModelResponse], Native]:
-    relay.restart()
-    done, ending = [], None
+    held, done, ending = relay.restart(), [], None
     stream, is_over = model.stream_response(**given), False
     try:
         async for event in stream:
-            if getattr(event, "type", "") in ENDS:
-                ending, visit.spent = event, sdk.usage_of(event)
+            if getattr(event, "type", "") in (*ENDS, *_ERRORS):
+                ending = event
+                attempts.answered(event, sdk.usage_of(event))
             if relay.stream.is_stopped:  # The model has swallowed the cancellation.
                 raise asyncio.CancelledError
             if not hasattr(event, "type"):
                 continue
-            if event.type in ("error", "response.error"):
+            if event.type in _ERRORS:
                 return Failure(reported(None, dumped(event))), Native(event, [])
             done += [event.item] if event.type == "response.output_item.done" else []
-            await relay.take(ctx, event)
+            await relay.take(ctx, event, held)
         is_over = True
     except agents.ModelBehaviorError as error:
-        is_over, visit.spent = True, sdk.usage_of(error) or visit.spent
-        if ending is None or ending.type == COMPLETED:  # Or else the runner raises for that event.
+        is_over = True
+        attempts.answered(error, sdk.usage_of(error))
+        if not sdk.is_failure(ending):  # Or else the runner raises for that event.
             raise
     finally:
         if is_over:  # Its outcome must not wait for its cleanup.
@@ -373,9 +393,21 @@ def _read(
     if sdk.is_checkpoint(whole):  # It is no answer to cache, and no empty one to retry.
         message = response.message if response.message.parts else Message("model", [Opaque({})])
         return Success(evolve(response, message=message, finish_reason="checkpoint"))
+    if getattr(whole, "type", "") == COMPLETED and sdk.is_failure(whole):
+        response = evolve(response, finish_reason="rejected")  # Its last event has its output.
     if not response.message.parts:
         return Failure(ModelError("The model gave an empty answer.", retryable=True, usage=usage))
     return Success(response)
+
+
+def _is_end_of(event: Any, result: Outcome[ModelResponse]) -> bool:
+    """Whether a stream may end with this event, which must not tell of a fault that was mended."""
+    reason = result.unwrap().finish_reason if isinstance(result, Success) else None
+    if sdk.is_checkpoint(event):
+        return reason is not None
+    if sdk.is_failure(event):
+        return (event.type, reason) in ((INCOMPLETE, "length"), (COMPLETED, "rejected"))
+    return reason != "length"
 
 
 def _usage(counts: Any) -> Usage:

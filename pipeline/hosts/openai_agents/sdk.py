@@ -1,14 +1,13 @@
 """All that this host needs of the SDK and that the SDK does not offer. The extra pins its version.
 
-An agent is told nothing of its run's session or `RunConfig`, whose model replaces its own. So eight
+An agent is told nothing of its run's session or `RunConfig`, whose model replaces its own. So some
 of the SDK's functions are intercepted. For an agent that is not wrapped, they do as they did.
 """
 
+import asyncio
 from collections.abc import Callable
-from copy import copy
-from functools import cache, wraps
-from inspect import getclosurevars
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 from weakref import ref
 
 from agents import (
@@ -31,10 +30,10 @@ from agents.mcp.util import MCPUtil, _MCPPolicyInvoker
 from agents.models._run_context import defer_model_dispatch, take_model_dispatch
 from agents.run import AgentRunner
 from agents.run_internal import model_retry, run_loop, tool_execution
-from agents.run_internal.run_cancellation import _tool_producer
 from agents.run_internal.run_steps import NextStepInterruption
 from agents.tool_context import ToolContext
-from attrs import fields
+from agents.util import _error_tracing
+from attrs import Factory, define, fields
 from pydantic import ValidationError
 
 from pipeline import HookError
@@ -45,11 +44,14 @@ usage_of = model_retry._stream_result_usage  # Of a stream's last event, or of a
 close = model_retry._close_async_iterator_quietly
 
 
-def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any, kind_of: Any) -> None:
-    """The first three are called in place of the SDK's own, which is their first argument."""
+def intercept(
+    run: Any, run_streamed: Any, get_model: Any, call_tool: Any, on_mcp_result: Any, visit: Any
+) -> None:
+    """The first four are called in place of the SDK's own, which is their first argument.
+
+    `visit` gives the run that is under way, with its `attempts` and `results`.
+    """
     plain_run, plain_streamed = AgentRunner.run, AgentRunner.run_streamed
-    plain_model, plain_data = vars(run_loop)["get_model"], MCPUtil._extract_custom_data
-    plain_agent, plain_calls = run_state._resolve_agent_from_data, run_state._checkpoint_invocations
 
     @wraps(plain_run)
     async def running(self: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
@@ -59,44 +61,44 @@ def intercept(run: Any, run_streamed: Any, get_model: Any, mcp_result: Any, kind
     def streaming(self: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
         return run_streamed(plain_streamed.__get__(self), starting_agent, input, options)
 
-    def custom_data(**given: Any) -> Any:  # Nothing else is shown `isError`.
-        mcp_result(given["result"])
-        return plain_data(**given)
+    def attempting(plain: Any, **given: Any) -> Any:
+        if visit():
+            visit().attempts = Attempts(given["turn_steering"], given["reported_usage"])
+        return plain(**given)
 
-    def stored_agent(data: Any, *args: Any, **options: Any) -> Any:
-        found = plain_agent(data, *args, **options)
+    def custom_data(plain: Any, **given: Any) -> Any:  # Nothing else is shown `isError`.
+        on_mcp_result(given["result"])
+        return plain(**given)
+
+    def stored_agent(plain: Any, data: Any, *args: Any, **options: Any) -> Any:
+        found = plain(data, *args, **options)
         return _NO_AGENT if found is None and data == {"name": _NO_AGENT.name} else found
 
-    def storable_calls(response: Any, agent: Any) -> Any:  # None are, if `get_all_tools` is ours.
-        if kind_of(agent) is not type(agent):
-            agent = copy(agent)
-            agent.__class__ = kind_of(agent)
-        return plain_calls(response, agent)
+    class Batch(tool_execution._FunctionToolBatchExecutor):
+        """When one call fails, another whose tool has returned may finish its layers."""
 
-    vars(run_state)["_resolve_agent_from_data"] = stored_agent
-    vars(run_state)["_checkpoint_invocations"] = storable_calls
+        def _stop_pending_tools(self, *, sibling_failure: bool) -> Any:
+            for state in self.task_states.values() if sibling_failure and visit() else ():
+                state.in_post_invoke_phase |= visit().results.spare(state.invoke_task)
+            return super()._stop_pending_tools(sibling_failure=sibling_failure)
+
+        async def _wait_post_invoke_tasks(self, tasks: Any) -> Any:
+            if visit():
+                await visit().results.wait()
+            return await super()._wait_post_invoke_tasks(tasks)
+
     setattr(AgentRunner, "run", running)  # noqa: B010
     setattr(AgentRunner, "run_streamed", streaming)  # noqa: B010
-    setattr(MCPUtil, "_extract_custom_data", staticmethod(custom_data))  # noqa: B010
-    vars(run_loop)["get_model"] = lambda agent, config: get_model(plain_model, agent, config)
-
-
-def report_interrupted(spent: Callable[[], Any]) -> None:
-    """Have the runner count what `spent` gives, when it gives up on a call and knows no usage."""
-    plain_discard = model_retry._discard_model_response
-
-    async def discard(task: Any, reported: dict[int, Any], attempt: int, **options: Any) -> None:
-        try:
-            await plain_discard(task, reported, attempt, **options)
-        finally:
-            if usage := spent():
-                reported.setdefault(attempt, usage)
-
-    def of_stream(last: object) -> Any:
-        usage = spent()
-        return usage_of(last) or usage
-
-    vars(model_retry).update(_discard_model_response=discard, _stream_result_usage=of_stream)
+    vars(tool_execution)["_FunctionToolBatchExecutor"] = Batch
+    for owner, name, ours in [
+        (run_loop, "get_model", get_model),
+        (run_loop, "get_response_with_retry", attempting),
+        (run_loop, "stream_response_with_retry", attempting),
+        (tool_execution, "_invoke_function_tool_with_metadata", call_tool),
+        (MCPUtil, "_extract_custom_data", custom_data),
+        (run_state, "_resolve_agent_from_data", stored_agent),
+    ]:
+        setattr(owner, name, partial(ours, getattr(owner, name)))
 
 
 def raisable(failure: HookError) -> HookError:
@@ -136,12 +138,68 @@ def point_at(holder: FunctionTool | Handoff[Any, Any], agent: Any) -> None:
     if isinstance(holder, FunctionTool):
         holder._agent_instance = agent
     else:
-        holder._agent_ref = ref(agent)
+        holder._agent_ref = agent and ref(agent)
+
+
+def twin(handoff: Handoff[Any, Any]) -> Any:
+    """A handoff that shares all of this one's fields, but for the two that say where it leads."""
+    made = object.__new__(_twin_kind(type(handoff)))  # type: ignore[arg-type]
+    made.__dict__ = vars(handoff)
+    return made
+
+
+@cache
+def _twin_kind(kind: Any) -> Any:
+    members = {"__slots__": ("on_invoke_handoff", "_agent_ref")}
+    return type(
+        kind.__name__, (kind,), members | {"__getattr__": lambda _, name: getattr(kind, name)}
+    )
+
+
+@define
+class Discovery:
+    """In place of the method `get_all_tools`, for agents that still offer all their own tools.
+
+    The SDK stores no call of a tool if it sees that the class overrides that method.
+    """
+
+    plain: Any
+    ours: Any
+
+    def __get__(self, agent: Any, kind: Any) -> Any:
+        return self.plain if agent is None else partial(self.ours, agent)
 
 
 def resumed(state: RunState[Any, Any]) -> tuple[Any, Any]:
     """The context and the agent with which a run goes on."""
     return state._context, state._current_agent
+
+
+# Models
+
+
+@define
+class Attempts:
+    """The runner's attempts at one model call."""
+
+    _steering: Any = None
+    _reported: dict[int, Any] = Factory(dict)
+    count: int = 0
+
+    @property
+    def is_steerable(self) -> bool:
+        """Whether new input may interrupt this attempt."""
+        return bool(self._steering and self._steering._attempt and self._steering._attempt.signal)
+
+    def answered(self, whole: Any, usage: Any) -> None:
+        """Say what the model gave. The runner may give up on the call while that is in the stack.
+
+        The usage then counts. And as without hooks, a steer drops no checkpoint or failed stream.
+        """
+        if usage is not None:
+            self._reported[self._steering.requests if self._steering else self.count] = usage
+        if self.is_steerable and (is_checkpoint(whole) or is_failure(whole)):
+            self._steering._attempt.signal = None
 
 
 def hand_on_dispatch(hooked: Any, model: Any) -> Callable[[], None]:
@@ -169,6 +227,21 @@ def is_checkpoint(whole: Any) -> bool:
     return bool(getattr(getattr(whole, "_agents_control", whole), "checkpoint_reason", None))
 
 
+def is_failure(event: Any) -> bool:
+    """Whether the runner raises when a stream has this event."""
+    if getattr(getattr(event, "_agents_control", None), "rejected", False):
+        return True
+    failures = "response.failed", "response.incomplete", "response.error", "error"
+    return getattr(event, "type", "") in failures and not is_checkpoint(event)
+
+
+def cancel(task: asyncio.Task[Any]) -> bool:
+    """Pass on this task's cancellation. If that is for a timeout, the model's span says so."""
+    if timeout := _error_tracing.get_current_task_model_timeout_error():
+        _error_tracing.mark_model_timeout_task(task, timeout)
+    return task.cancel()
+
+
 def base_url(model: Any) -> str:
     """Where a model's requests go, if it says."""
     url = getattr(getattr(model, "_client", None) or model, "base_url", None)
@@ -178,37 +251,50 @@ def base_url(model: Any) -> str:
 # Tools
 
 
-class Invoker(tool._FailureHandlingFunctionToolInvoker):
-    """An `on_invoke_tool` that stands for another tool's, also when `needs_approval` is asked."""
+@define
+class Results:
+    """Those that tools have given and that have not left the stack, by the task of each call."""
 
-    def __init__(self, plain: FunctionTool) -> None:
-        self.plain = plain
+    _left: dict[Any, asyncio.Future[None]] = Factory(dict)
+    _spared: set[Any] = Factory(set)
 
-    def __agents_bind_function_tool__(self, function_tool: FunctionTool) -> Any:
-        return self
+    def add(self, task: Any) -> None:
+        """Its tool has returned."""
+        self._left.setdefault(task, asyncio.get_running_loop().create_future())
 
-    def _get_wrapped_callable(self) -> object:
-        return getattr(self.plain, "__wrapped__", tool._MISSING_FUNCTION_TOOL_WRAPPED_CALLABLE)
+    def remove(self, task: Any) -> None:
+        """Its result has left the stack, or a layer has dropped it."""
+        if task in self._left:
+            self._left.pop(task).set_result(None)
 
-    def prepare_arguments(self, input: str, tool_name: str) -> Any:
-        """What the plain tool makes of them."""
-        prepare = getattr(self.plain.on_invoke_tool, "prepare_arguments", None)
-        return prepare and prepare(input, tool_name)
+    def spare(self, task: Any) -> bool:
+        """Whether it has a result, and so is not to be cancelled when a parallel call fails."""
+        self._spared |= {task} & self._left.keys()
+        return task in self._spared
+
+    def is_spared(self, task: Any) -> bool:
+        """Whether it outlives a run that has failed."""
+        return task in self._spared
+
+    async def wait(self) -> None:
+        """Until they have all left."""
+        if self._left:
+            await asyncio.wait(self._left.values())
 
 
-def parser_of(plain: FunctionTool) -> Callable[[Any], tuple[Any, Any]] | None:
-    """For a tool made by `function_tool`: from JSON, its pydantic model and what to `supply`."""
-    invoke = getattr(plain.on_invoke_tool, "_invoke_tool_impl", None)
-    if not hasattr(invoke, "__agents_prepare_arguments__"):
-        return None
-    inner = getclosurevars(invoke).nonlocals  # type: ignore[arg-type]
-    schema, owner = inner["schema"], inner["_prepare_arguments"]
+def is_typed(plain: FunctionTool) -> bool:
+    """Whether `function_tool` made it, so that it reads its arguments by a pydantic model."""
+    body = getattr(plain.on_invoke_tool, "_invoke_tool_impl", None)
+    return hasattr(body, "__agents_prepare_arguments__")
 
-    def parse(given: Any) -> tuple[Any, Any]:
-        parsed = schema.params_pydantic_model(**given)
-        return parsed, PreparedFunctionArguments(owner, "", *schema.to_call_args(parsed))
 
-    return parse
+def parse(typed: Any, given: Any) -> tuple[Any, Any]:
+    """From JSON, such a tool's pydantic model and what to `supply`."""
+    body = typed.on_invoke_tool._invoke_tool_impl
+    cells = dict(zip(body.__code__.co_freevars, body.__closure__, strict=True))
+    schema, owner = cells["schema"].cell_contents, cells["_prepare_arguments"].cell_contents
+    parsed = schema.params_pydantic_model(**given)
+    return parsed, PreparedFunctionArguments(owner, "", *schema.to_call_args(parsed))
 
 
 def supply(context: ToolContext[Any], prepared: Any, arguments: str) -> None:
@@ -247,14 +333,15 @@ async def own_complaint(plain: FunctionTool, context: ToolContext[Any], ours: Ho
     )
     if said is None:
         raise error
-    return ours.message if said == tool.default_tool_error_function(context, error) else said
+    is_default = said == tool.default_tool_error_function(context, error)
+    return ours.message if is_default and not is_typed(plain) else said
 
 
 class _TimedOut(str):
     """The SDK's own words for a timeout, which need not fit the tool's output schema."""
 
 
-def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> FunctionTool:
+def _reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> FunctionTool:
     """A copy that calls `failed` with each exception, before the tool makes a result of it."""
 
     async def noting(context: ToolContext[Any], arguments: str) -> Any:
@@ -274,8 +361,11 @@ def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> Funct
             )
         )
 
-    made = copy(plain)  # With an invoker of its own, if that is the SDK's.
-    invoker: Any = made.on_invoke_tool
+    made = object.__new__(type(plain))  # `copy` would check its schema again.
+    vars(made).update(vars(plain))
+    invoker: Any = plain.on_invoke_tool
+    if bind := getattr(invoker, "__agents_bind_function_tool__", None):
+        invoker = made.on_invoke_tool = bind(made)
     while isinstance(invoker, _MCPPolicyInvoker):
         invoker = invoker._invoke
     if type(invoker) is tool._FailureHandlingFunctionToolInvoker:
@@ -284,17 +374,31 @@ def reporting(plain: FunctionTool, failed: Callable[[Exception], None]) -> Funct
     return made
 
 
-async def invoke(plain: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
-    """Run a tool as the SDK would. Its way reads a signature each time, so it is often skipped."""
-    is_usual = type(plain.on_invoke_tool) is tool._FailureHandlingFunctionToolInvoker
-    if is_usual and plain.timeout_seconds is None:
-        return await plain.on_invoke_tool(context, arguments)
+async def invoke(
+    plain: FunctionTool,
+    context: ToolContext[Any],
+    producer: Any,
+    failed: Callable[[Exception], None],
+    returned: Callable[[], None],
+) -> Any:
+    """Run a tool as the SDK would. One with a timeout has `returned` before its caller wakes."""
     result = await tool._invoke_function_tool_with_metadata(
-        function_tool=plain, context=context, arguments=arguments, producer=_tool_producer()
+        function_tool=_reporting(plain, failed),
+        context=context,
+        arguments=context.tool_arguments,
+        producer=producer,
+        on_timed_return=returned,
     )
+    returned()
     timed_out = isinstance(result.output, _TimedOut)
     setattr(context, tool._DEFAULT_FAILURE_HANDLED_ATTR, timed_out or result.is_sdk_generated_error)
     return str(result.output) if timed_out else result.output
+
+
+def invoked(context: ToolContext[Any], output: Any) -> Any:
+    """What the SDK expects of a call that gave this."""
+    is_error = tool._consume_function_tool_default_failure(context)
+    return tool._FunctionToolInvocationResult(output, is_error)
 
 
 def replace_call(context: ToolContext[Any], name: str, arguments: str) -> None:
@@ -321,9 +425,9 @@ def replace_result(context: ToolContext[Any], *, is_error: bool) -> None:
 # interruptions of an agent that it ran, and is called again once they are decided.
 
 
-def let_interrupt(made: FunctionTool) -> None:
-    """An MCP tool is made anew for each step. On resume, the SDK knows it again by its agent."""
-    made._agent_instance = made._agent_instance or _NO_AGENT
+def let_interrupt(own: FunctionTool) -> None:
+    """A tool may be made anew for each step. On resume, the SDK knows it again by its agent."""
+    own._agent_instance = own._agent_instance or _NO_AGENT
 
 
 def interrupt(context: ToolContext[Any], own: FunctionTool, shown: Any) -> None:
@@ -346,15 +450,29 @@ def forget_interruption(context: ToolContext[Any]) -> None:
     nested.drop_agent_tool_run_result(_call(context), scope_id=_scope(context))
 
 
-def verdict(held: Any, call_id: str) -> tuple[bool | None, str]:
-    """Whether a person approved the interruption of that id, and their message if they did not."""
-    context = nested._nested_decision_state(held)._context
-    for item in held.interruptions:
-        if context and item.call_id == call_id:
-            approved = context.get_approval_status(item.name, call_id, existing_pending=item)
-            said = context.get_rejection_message(item.name, call_id, existing_pending=item)
-            return approved, said or ""
-    return None, ""
+class Verdict(NamedTuple):
+    """What a person said of an interruption, and whether that is for later calls too."""
+
+    approved: bool
+    message: str
+    always: bool
+
+
+def verdict(state: RunState[Any, Any], item: ToolApprovalItem) -> Verdict | None:
+    """That on a layer's interruption, which is the only one in its own state."""
+    while inner := state._find_nested_approval_state(item):
+        state, item = inner
+    context: Any = state._context
+    approved = context.get_approval_status(item.name, item.call_id, existing_pending=item)
+    said = context.get_rejection_message(item.name, item.call_id, existing_pending=item)
+    always = any(record.default_decision is not None for record in context._approvals.values())
+    return None if approved is None else Verdict(approved, said or "", always)
+
+
+def held_verdict(held: Any, call_id: str) -> Verdict | None:
+    """That on the interruption of this id, in the paused run that a call holds."""
+    item = next((item for item in held.interruptions if item.call_id == call_id), None)
+    return item and verdict(nested._nested_decision_state(held), item)
 
 
 def _call(context: ToolContext[Any]) -> Any:

@@ -11,24 +11,26 @@ from attrs import Factory, define
 from openai.types import responses as events
 
 from pipeline import Context, TextChunk
+from pipeline.hosts.openai_agents import sdk
 
 DELTA = "response.output_text.delta"
 COMPLETED, INCOMPLETE = "response.completed", "response.incomplete"
 ENDS = (COMPLETED, INCOMPLETE, "response.failed")
+_STARTS = ("response.created", "response.in_progress", "response.queued")
 
 
 class Stream:
     """The events of a call, which runs in a task of its own, as its layers may set timers.
 
     To the SDK it is as a model's own stream: the end or the error is read before any cleanup, and
-    each cancellation reaches the call.
+    each cancellation reaches the call. If it is `paced`, the call does not run ahead of its reader.
     """
 
-    def __init__(self, call: Callable[["Stream"], Awaitable[None]]) -> None:
-        self._call = call
+    def __init__(self, call: Callable[["Stream"], Awaitable[None]], *, paced: bool) -> None:
+        self._call, self._paced = call, paced
         self._unread: asyncio.Queue[Any] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
-        self.emit, self.cleanup = self._unread.put, AsyncExitStack()
+        self._wanted, self.cleanup = asyncio.Event(), AsyncExitStack()
         self.is_stopped = self._has_ended = False
 
     def __aiter__(self) -> "Stream":
@@ -36,6 +38,7 @@ class Stream:
 
     async def __anext__(self) -> Any:
         self._task = self._task or asyncio.create_task(self._run())
+        self._wanted.set()
         try:
             event = await self._unread.get()
         except asyncio.CancelledError:
@@ -44,6 +47,13 @@ class Stream:
         if isinstance(event, BaseException):
             raise event
         return event
+
+    async def emit(self, event: Any) -> None:
+        """Hand the reader an event."""
+        self._unread.put_nowait(event)
+        if self._paced and event.type not in ENDS:
+            self._wanted.clear()
+            await self._wanted.wait()
 
     async def _run(self) -> None:
         async with self.cleanup:
@@ -59,7 +69,7 @@ class Stream:
         """Stop the call, and wait for its cleanup."""
         if self._task and not self._task.done():
             if not self._has_ended:
-                self.is_stopped = self._task.cancel()
+                self.is_stopped = sdk.cancel(self._task)
             await self._task
 
 
@@ -70,24 +80,52 @@ class Relay:
     stream: Stream
     held: deque[Any] = Factory(deque)
     _place: dict[str, Any] = Factory(lambda: {"item_id": FAKE_RESPONSES_ID, "output_index": 0})
+    _shown: list[str] = Factory(list)
+    _closed: list[Any] = Factory(list)
     _opened: bool = False
     _has_deltas: bool = False
     _diverged: bool = False
     _withheld: list[TextChunk] | None = None
 
-    def restart(self) -> None:
-        """Forget an attempt that came to nothing."""
-        self.held.clear()
-        self._withheld = None
+    def restart(self) -> deque[Any]:
+        """Where a new attempt's events are held. A layer may make several attempts at once."""
+        self.held, self._withheld = deque(), None
+        return self.held
 
-    async def take(self, ctx: Context, event: Any) -> None:
+    def ends_with(self, ending: Any) -> bool:
+        """Whether the events that are held are those of the attempt that had this end."""
+        return any(event is ending for event in reversed(self.held))
+
+    async def take(self, ctx: Context, event: Any, held: deque[Any]) -> None:
         """Hold one of the model's events, and send its text up the stack."""
-        self.held.append(event)
+        self.held = held
+        if ctx.streaming and not held and not self._diverged and self._is_old_news(event):
+            self._closed += [event.item] if hasattr(event, "item") else []
+            await self.stream.emit(event)
+            return
+        held.append(event)
         if event.type == DELTA:
             self._has_deltas = True
             await ctx.send(TextChunk(event.delta))
         elif event.type in ENDS and not self._has_deltas:
             self._withheld = []  # This model sends no deltas, so none is made up for its own text.
+
+    def _is_old_news(self, event: Any) -> bool:
+        """Whether it only starts the response, or closes text that has all been shown."""
+        match event.type:
+            case "response.output_text.done":
+                parts = [event]
+            case "response.content_part.done":
+                parts = [event.part]
+            case "response.output_item.done" if event.item.type == "message":
+                parts = event.item.content
+            case _:
+                return event.type in _STARTS and _says_nothing(event)
+        shown = "".join(self._shown)
+        return bool(shown) and all(
+            hasattr(part, "text") and part.text in shown and not getattr(part, "annotations", None)
+            for part in parts
+        )
 
     async def send(self, chunk: TextChunk) -> None:
         """Show text that has left the stack."""
@@ -109,6 +147,7 @@ class Relay:
                 )
                 return
             self.held.remove(delta)
+            self._shown.append(delta.delta)
             await self.stream.emit(delta)
             text = text[len(delta.delta) :]
 
@@ -123,7 +162,7 @@ class Relay:
             return None
         for opener in () if self._diverged else filter(_says_nothing, before):
             self.held.remove(opener)
-            self._opened = True
+            self._opened |= opener.type not in _STARTS
             await self.stream.emit(opener)
         self._place = {"item_id": event.item_id, "output_index": event.output_index}
         return event
@@ -140,6 +179,8 @@ class Relay:
         for chunk in chunks:
             await self.send(chunk)
         for index, item in enumerate(output):
+            if item in self._closed:
+                continue
             place = {"item": item, "output_index": index}
             if not (self._opened and item.type == "message"):
                 opening = (
@@ -182,7 +223,7 @@ class Unheld(Relay):
 
     _was_asked = False
 
-    async def take(self, ctx: Context, event: Any) -> None:
+    async def take(self, ctx: Context, event: Any, held: deque[Any]) -> None:
         """Show it."""
         self._was_asked = True
         await self.stream.emit(event)
@@ -200,7 +241,7 @@ class Unheld(Relay):
 
 def _says_nothing(event: Any) -> bool:
     match event.type:
-        case "response.created" | "response.in_progress" | "response.queued":
+        case start if start in _STARTS:
             return not event.response.output
         case "response.output_item.added":
             return bool(event.item.type == "message" and not event.item.content)

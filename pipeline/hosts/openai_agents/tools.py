@@ -1,34 +1,28 @@
-"""The SDK's function tools, through the tool stack. A pause is one of its own interruptions."""
+"""The SDK's function tools, through the tool stack."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from copy import copy
-from functools import cached_property
 from typing import Any
 
 import agents
-from agents import FunctionTool, ItemHelpers, RunState, ToolApprovalItem
+from agents import FunctionTool, ItemHelpers
 from agents.tool_context import ToolContext
-from attrs import asdict, evolve
+from attrs import evolve
 from openai.types.responses import ResponseFunctionToolCall
 from pydantic import ValidationError
 from returns.result import Failure, Success
 
 from pipeline import (
-    Approve,
     Context,
     Denied,
-    Edit,
     HookError,
-    InvalidInput,
     Media,
     Message,
     Outcome,
     Paused,
-    Pending,
-    Reject,
     Tool,
     ToolCall,
     ToolError,
@@ -39,12 +33,20 @@ from pipeline import (
 )
 from pipeline.formats import responses
 from pipeline.formats.history import call_of
-from pipeline.hosts.openai_agents import sdk
+from pipeline.hosts.openai_agents import pauses, sdk
 from pipeline.hosts.openai_agents.items import SERVER, result_of
-from pipeline.hosts.openai_agents.turn import Call, Visit, current, hooked_of, inside
-from pipeline.hosts.translation import Declared, arguments, cannot_wait, restored
+from pipeline.hosts.openai_agents.turn import (
+    NO_RUNNER,
+    Call,
+    Hooked,
+    Visit,
+    current,
+    hooked_of,
+    inside,
+)
+from pipeline.hosts.translation import Answer, Declared, arguments, restored
+from pipeline.runtime import unanswered
 from pipeline.runtime.arguments import mended, settle
-from pipeline.values.pauses import Decision, Path
 
 _HOSTED: dict[type, str] = {
     agents.WebSearchTool: "web_search",
@@ -55,10 +57,7 @@ _HOSTED: dict[type, str] = {
     agents.ToolSearchTool: "tool_search",
     agents.ProgrammaticToolCallingTool: "programmatic_tool_calling",
 }
-_DECISIONS: dict[str, Any] = {kind.__name__: kind for kind in (Approve, Reject, Edit)}
 _UNNAMED = ResponseFunctionToolCall(type="function_call", call_id="", name="", arguments="")
-# What has gone wrong in the tool that is running, though it gives a result.
-_faults: ContextVar[list[Exception | None] | None] = ContextVar("hookstack_faults", default=None)
 # What was wrong with a call's arguments, each time that its tool's validators read them.
 _readings: ContextVar[list[HookError | None]] = ContextVar("hookstack_readings")
 
@@ -72,39 +71,24 @@ def hosted_kind(tool: Any) -> str:
     return next((name for kind, name in _HOSTED.items() if isinstance(tool, kind)), "")
 
 
-def declared(tool: Any) -> Tool:
-    """A tool that runs here, as layers see it."""
-    invoker = getattr(tool, "on_invoke_tool", None)
-    if isinstance(invoker, HookedInvoker) and invoker.tool is tool:
-        return invoker.declared
-    schema = getattr(tool, "params_json_schema", {})
-    return Tool(tool.name, getattr(tool, "description", ""), schema, Declared(tool))
-
-
-def hooked_tool(tool: FunctionTool) -> FunctionTool:
-    """A copy whose calls pass the stack of the agent that makes them."""
-    made, invoker = copy(tool), tool.on_invoke_tool
-    plain = invoker.plain if isinstance(invoker, HookedInvoker) else tool
-    made.on_invoke_tool = HookedInvoker(plain, made)
-    made.timeout_seconds = None  # It is for the tool alone, and layers see it run out.
-    sdk.let_interrupt(made)
-    return made
-
-
-def is_hooked(tool: FunctionTool) -> bool:
-    """Whether `hooked_tool` made it."""
-    return isinstance(tool.on_invoke_tool, HookedInvoker) and tool.on_invoke_tool.tool is tool
+def declared(tool: Any, known: Mapping[str, Tool]) -> Tool:
+    """A tool that runs here, as layers see it. Unless it has changed, that may be `known`."""
+    told = tool.name, getattr(tool, "description", ""), getattr(tool, "params_json_schema", {})
+    kind = Declared
+    if isinstance(tool, FunctionTool):
+        kind = _Typed if sdk.is_typed(tool) else _Unchecked if sdk.drops_nulls(tool) else Declared
+    was: Any = known.get(tool.name)
+    is_same = was and type(was.handler) is kind and was.handler.native is tool
+    if is_same and (was.name, was.description, was.schema) == told:
+        return was  # type: ignore[no-any-return]
+    return Tool(*told, kind(tool))
 
 
 def note_mcp_result(result: Any) -> None:
     """Take note of `isError`, which the SDK drops."""
-    if getattr(result, "is_error", None) or getattr(result, "isError", None):
-        _failed(None)
-
-
-def _failed(error: Exception | None) -> None:
-    if (faults := _faults.get()) is not None:
-        faults.append(error)
+    _, call = current()
+    if call and (getattr(result, "is_error", None) or getattr(result, "isError", None)):
+        call.faults.append(None)
 
 
 class _Waiting(Exception):
@@ -114,14 +98,10 @@ class _Waiting(Exception):
 class _Typed(Declared):
     """The handler of a tool that reads its arguments by a pydantic model."""
 
-    @cached_property
-    def parse(self) -> Any:
-        return sdk.parser_of(self.native.on_invoke_tool.plain)
-
     def prepare(self, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
         readings = _readings.get([])
         try:
-            parsed, prepared = self.parse(thaw(given))
+            parsed, prepared = sdk.parse(self.native, thaw(given))
         except ValidationError as error:
             slips = (f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
             told = f"Invalid arguments. {'; '.join(slips)}"
@@ -144,149 +124,134 @@ class _Unchecked(Declared):
         return {key: it for key, it in filled.items() if key in given or it is not None}, {}
 
 
-class HookedInvoker(sdk.Invoker):
-    """The `on_invoke_tool` of `tool`."""
+async def call_tool(plain: Any, **given: Any) -> Any:
+    """In place of the SDK's way to run a tool: the result that left the caller's stack."""
+    context = given["context"]
+    visit, _ = current()
+    hooked = hooked_of(context.agent)
+    if hooked is None:
+        return await plain(**given)
+    if visit is None:
+        raise RuntimeError(NO_RUNNER)
+    call = _Invocation(visit, hooked, given)
+    try:
+        with inside(None):
+            return sdk.invoked(context, await call.output())
+    except HookError as failure:
+        raise sdk.raisable(failure) from failure.cause
+    finally:
+        visit.results.remove(asyncio.current_task())
 
-    def __init__(self, plain: FunctionTool, tool: FunctionTool) -> None:
-        super().__init__(plain)
-        self.tool = tool
 
-    @cached_property
-    def declared(self) -> Tool:
-        """As layers see it."""
-        tool = self.tool
-        kind = _Unchecked if sdk.drops_nulls(self.plain) else Declared
-        handler = _Typed(tool) if sdk.parser_of(self.plain) else kind(tool)
-        return Tool(tool.name, tool.description, tool.params_json_schema, handler)
+class _Invocation:
+    """One call of the model's, on its way through the stack and back."""
 
-    @cached_property
-    def _reporting(self) -> FunctionTool:
-        return sdk.reporting(self.plain, _failed)
-
-    async def __call__(self, ctx: ToolContext[Any], input: str) -> Any:
-        """The result that left the stack."""
-        visit, running = current()
-        if running and running.ctx.host is ctx:  # Something that has passed the stack wraps it.
-            return await sdk.invoke(self._reporting, ctx, input)
-        if visit is None or hooked_of(ctx.agent) is None:  # It was lent to a plain agent.
-            return await sdk.invoke(self.plain, ctx, input)
-        try:
-            with inside(None):
-                return await self._through(visit, ctx, input)
-        except HookError as failure:
-            raise sdk.raisable(failure) from failure.cause
-
-    async def _through(self, visit: Visit, context: ToolContext[Any], input: str) -> Any:
-        turn, hooked = visit.turn, hooked_of(context.agent)
-        assert hooked
-        run, at = turn.host.run, (*visit.at, context.tool_call_id)
-        asked = call_of(self.tool.name, input or "{}", context.tool_call_id)
-        known = self.declared
+    def __init__(self, visit: Visit, hooked: Hooked, given: Mapping[str, Any]) -> None:
+        self._visit, self._hooked, self._task = visit, hooked, asyncio.current_task()
+        self._tool, self._context = given["function_tool"], given["context"]
+        self._input, self._producer = given["arguments"], given["producer"]
+        self._asked = call_of(self._tool.name, self._input or "{}", self._context.tool_call_id)
+        self._at = (*visit.at, self._context.tool_call_id)
+        self._known = declared(self._tool, visit.tools)
         if not hooked.stacks.hooks.tool:  # Nobody judges the arguments, so the SDK checks them.
-            asked, known = (
-                evolve(asked, malformed=None),
-                evolve(known, schema={}, handler=Declared()),
-            )
-        if at in run.waiting and (held := sdk.interrupted(context)):
-            pending = run.waiting[at]
-            if decision := _decision(pending, *sdk.verdict(held, pending.id)):
-                run.resume({pending.id: decision})
-            sdk.forget_interruption(context)
+            self._asked = evolve(self._asked, malformed=None)
+            self._known = evolve(self._known, schema={}, handler=Declared())
+        self._own_words: str | None = None  # The tool's, for its last failure.
 
-        own: list[Any] = []  # The tool's own words for its last failure.
-
-        async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
-            chosen = self if call.name == asked.name else _renamed(ctx, call)
-            # What a validator has converted goes as it was given, or it would be converted twice.
-            given = ctx.final.given if ctx.final else call.args
-            sent = input
-            if given is not asked.args or chosen is not self:
-                sent = json.dumps(arguments(ctx, call, given) | thaw(given))
-            with inside(visit, Call(ctx, at, chosen.tool, chosen.plain)):
-                if (call.name, sent) != (context.tool_name, context.tool_arguments):
-                    sdk.replace_call(context, call.name, sent)
-                    await _check_again(chosen.plain, context, is_decided=bool(ctx.decisions))
-                if ctx.final and ctx.final.typed:  # Its validators have run, and may have effects.
-                    sdk.supply(context, ctx.final.typed["prepared"], sent)
-                outcome, value = await chosen.run(context, sent)
-            own[:] = [value] if isinstance(outcome, Failure) and isinstance(value, str) else []
-            return outcome, value
-
-        history = turn.histories.get(visit.at, ())
+    async def output(self) -> Any:
+        """What the SDK is given for the call. That is nothing, if it waits."""
+        turn, context = self._visit.turn, self._context
+        pauses.take_decision(turn, context, self._at)
         readings: list[HookError | None] = []
         token = _readings.set(readings)
         try:
-            result, native, untouched = await turn.host.tool(
-                asked,
-                real,
-                visit.within(hooked, history, context),
-                tools={**visit.tools, known.name: known}.values(),
-                history=history,
-                at=at,
-                signals=(_Waiting,),
-            )
-        except _Waiting:
-            return None
-        except Paused as pause:
-            return self._interrupt(visit, context, pause, at)
+            answer = await self._through()
         finally:
             _readings.reset(token)
+        if answer is None:
+            return None
+        result, native, untouched = answer
         if sdk.interrupted(context):  # A layer has answered for the agent that was waiting.
             sdk.forget_interruption(context)
         if result.is_error:  # The SDK's item does not say so.
-            turn.host.notes["failed"] = [*turn.host.notes.get("failed", ()), asked.id]
-            problem = readings[0] if readings else settle(asked, known).problem
+            turn.host.notes["failed"] = [*turn.host.notes.get("failed", ()), self._asked.id]
+            problem = readings[0] if readings else settle(self._asked, self._known).problem
             if problem and problem.message == result.value:
-                told = await sdk.own_complaint(self.plain, context, problem)
-                own[:] = [told]
-                result = evolve(result, value=told)
-            if result.value in own and not result.media:  # The SDK checks it as it would have.
-                return result.value
+                self._own_words = await sdk.own_complaint(self._tool, context, problem)
+                result = unanswered(self._asked, ToolError(self._own_words))
+            words = self._own_words
+            if words is not None and result == unanswered(self._asked, ToolError(words)):
+                return words  # The SDK checks them as it would have.
         if untouched and not _media_in(native):
             return native
         sdk.replace_result(context, is_error=result.is_error)
         return _written(result, native)
 
-    async def run(self, context: ToolContext[Any], input: str) -> tuple[Outcome[ToolResult], Any]:
+    async def _through(self) -> Answer[ToolResult, Any] | None:
+        visit, settled = self._visit, set[str]()
+        history = visit.turn.histories.get(visit.at, ())
+        while True:
+            try:
+                return await visit.turn.host.tool(
+                    self._asked,
+                    self._real,
+                    visit.within(self._hooked, history, self._context),
+                    tools={**visit.tools, self._known.name: self._known}.values(),
+                    history=history,
+                    at=self._at,
+                    signals=(_Waiting,),
+                )
+            except _Waiting:
+                return None
+            except Paused as pause:
+                pending = pauses.pending_at(visit.turn, self._at, pause)
+                if pending.reason in settled or not pauses.decide_as_before(visit.turn, pending):
+                    sdk.interrupt(self._context, self._tool, pauses.shown(pending))
+                    return None
+                settled.add(pending.reason)
+
+    async def _real(self, ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
         """Run the tool itself. For one that failed, layers see what the model would be told."""
-        faults: list[Exception | None] = []
-        token = _faults.set(faults)
-        try:
-            value = await sdk.invoke(self._reporting, context, input)
-        finally:
-            _faults.reset(token)
-        if faults and isinstance(faults[-1], HookError):
-            return Failure(faults[-1]), value
-        if sdk.interrupted(context):
+        context, faults = self._context, list[Exception | None]()
+        tool = self._tool if call.name == self._asked.name else _renamed(ctx, call)
+        # What a validator has converted goes as it was given, or it would be converted twice.
+        given, sent = ctx.final.given if ctx.final else call.args, self._input
+        if given is not self._asked.args or tool is not self._tool:
+            sent = json.dumps(arguments(ctx, call, given) | thaw(given))
+        if self._visit.results.is_spared(self._task):  # The run has failed, so there is no retry.
+            raise asyncio.CancelledError
+        self._visit.results.remove(self._task)
+        with inside(self._visit, Call(ctx, self._at, tool, faults)):
+            if (call.name, sent) != (context.tool_name, context.tool_arguments):
+                sdk.replace_call(context, call.name, sent)
+                await _check_again(tool, context, is_decided=bool(ctx.decisions))
+            if ctx.final and ctx.final.typed:  # Its validators have run, and may have effects.
+                sdk.supply(context, ctx.final.typed["prepared"], sent)
+            async with pauses.only_once(self._visit.turn, ctx):
+                value = await sdk.invoke(tool, context, self._producer, faults.append, self._return)
+        fault, self._own_words = faults[-1] if faults else None, None
+        if sdk.interrupted(context) and not isinstance(fault, HookError):
             raise _Waiting
-        result = _read(value)
-        if faults and faults[-1] is not None:
-            timed_out = isinstance(faults[-1], agents.ToolTimeoutError)
-            return Failure(ToolError(result.text, cause=faults[-1], retryable=timed_out)), value
-        return Success(evolve(result, is_error=True) if faults else result), value
+        if fault is None:
+            return Success(evolve(_read(value), is_error=True) if faults else _read(value)), value
+        self._own_words = value if isinstance(value, str) else None
+        if isinstance(fault, HookError):
+            return Failure(fault), value
+        timed_out = isinstance(fault, agents.ToolTimeoutError)
+        return Failure(ToolError(_read(value).text, cause=fault, retryable=timed_out)), value
 
-    def _interrupt(self, visit: Visit, context: ToolContext[Any], pause: Paused, at: Path) -> None:
-        run = visit.turn.host.run
-        pending = run.waiting.get(at)
-        if pending is None or pending.call is None:
-            raise pause
-        if pending.kind == "credential":
-            run.withdraw(at)
-            raise cannot_wait(pause, "A `RunState` would store the secret. Pass it in the context.")
-        shown = {"call_id": pending.id, "name": pending.call.name, "reason": pending.reason}
-        shown["agent_name"] = pending.agent_name
-        shown["arguments"] = json.dumps(pending.call.args, ensure_ascii=False)
-        call = ResponseFunctionToolCall.model_validate({"type": "function_call", **shown})
-        sdk.interrupt(context, self.tool, call)
+    def _return(self) -> None:
+        if not sdk.interrupted(self._context):
+            self._visit.results.add(self._task)
 
 
-def _renamed(ctx: Context, call: ToolCall) -> HookedInvoker:
+def _renamed(ctx: Context, call: ToolCall) -> FunctionTool:
     tool = getattr(ctx.tool and ctx.tool.handler, "native", None)
-    if not isinstance(tool, FunctionTool) or not isinstance(tool.on_invoke_tool, HookedInvoker):
+    if not isinstance(tool, FunctionTool):
         raise ToolError(f"There is no tool named {call.name!r}.")
     if tool.needs_approval or tool.tool_output_guardrails or sdk.agent_of(tool):
         raise Denied(f"{call.name} must be called by its own name.")
-    return tool.on_invoke_tool
+    return tool
 
 
 async def _check_again(plain: FunctionTool, context: ToolContext[Any], *, is_decided: bool) -> None:
@@ -336,31 +301,3 @@ def _written(result: ToolResult, native: Any) -> Any:
         if isinstance(native, dict | list):
             return restored(result.value, freeze(native), native)
     return thaw(result.value)
-
-
-# Decisions
-
-
-def decide(state: RunState[Any, Any], item: ToolApprovalItem, decision: Decision) -> None:
-    """Answer a layer's interruption with `Approve`, `Reject` or `Edit`.
-
-    `state.approve` and `state.reject` do too, but can neither edit a call nor say who decided.
-    """
-    if type(decision) not in _DECISIONS.values():
-        raise InvalidInput(f"Expected Approve, Reject or Edit, not {type(decision).__name__}.")
-    if not hasattr(item.raw_item, "reason"):
-        raise InvalidInput(
-            "No layer made this interruption. Use `state.approve` or `state.reject`."
-        )
-    said = [type(decision).__name__, thaw(asdict(decision, recurse=False))]
-    # Only a rejection has a message. The id cannot be guessed, so no reason passes for this one.
-    state.reject(item, rejection_message=f"{item.call_id}{json.dumps(said)}")
-
-
-def _decision(pending: Pending, approved: bool | None, message: str) -> Decision | None:
-    if approved is None:
-        return None
-    if not approved and message.startswith(f"{pending.id}["):
-        kind, fields = json.loads(message.removeprefix(pending.id))
-        return _DECISIONS[kind](**fields)  # type: ignore[no-any-return]
-    return Approve() if approved else Reject(message)

@@ -9,11 +9,13 @@ from agents import FunctionTool
 from attrs import Factory, define, frozen
 
 from pipeline import Context, InvalidInput, Message, Tool, codec, thaw
+from pipeline.hosts.openai_agents.sdk import Attempts, Results
 from pipeline.hosts.translation import HostTurn, latest_question
 from pipeline.runtime import Runtime, Send, Stacks
 from pipeline.stores import Store
 from pipeline.values.pauses import Path
 
+NO_RUNNER = "A wrapped agent needs the SDK's own `Runner`. Nothing was run."
 _CARRIED = "hookstack"
 
 
@@ -56,12 +58,12 @@ class Turn:
 
 
 class Call(NamedTuple):
-    """A tool call that is running. `tool` is ours, and `plain` the one that it was made from."""
+    """A tool call that is running. `faults` is what went wrong in it, though it gives a result."""
 
     ctx: Context
     at: Path
     tool: FunctionTool
-    plain: FunctionTool
+    faults: list[Exception | None]
 
 
 @define(eq=False)
@@ -78,7 +80,8 @@ class Visit:
     models: dict[tuple[int, int], Any] = Factory(dict)
     values: dict[str, Any] = Factory(dict)
     saved: Mapping[str, Any] | None = None
-    spent: Any = None  # The usage of a response that the runner has yet to be given.
+    attempts: Attempts = Factory(Attempts)  # At the latest model call.
+    results: Results = Factory(Results)
     is_over: bool = False
     _turn: Turn | None = None
 

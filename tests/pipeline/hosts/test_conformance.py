@@ -347,7 +347,8 @@ async def test_layers_see_the_arguments_that_the_tool_gets(host):
     hooks = Hooks(tool=[guard(lambda ctx, call: seen.append(call.args))])
     assert (await host(script, hooks, [book]).say("hi")).text == "ok"
     assert seen == [{"nights": 5, "breakfast": True}] * 2
-    assert any(told in script.requests[2] for told in ["Invalid arguments", "a valid integer"])
+    wordings = ["Invalid arguments", "a valid integer", "An error occurred"]  # Ours, or a host's.
+    assert any(told in script.requests[2] for told in wordings)
 
 
 async def test_a_renamed_call_is_judged_as_the_call_that_it_became(host, tools, paid):

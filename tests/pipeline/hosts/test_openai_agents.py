@@ -14,10 +14,13 @@ from pydantic import BaseModel, BeforeValidator
 pytest.importorskip("agents")
 
 import agents
+import openai
 from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, function_tool, handoff
 from agents.mcp import MCPServerStdio
 from agents.run_internal.run_cancellation import _run_with_cancellation
-from agents.testing import ScriptedModel
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from agents.tracing import get_trace_provider, set_trace_provider
+from agents.tracing.provider import DefaultTraceProvider
 from openai.types.responses import ResponseCompletedEvent
 
 from middlewares import (
@@ -46,6 +49,7 @@ from pipeline import (
     streaming,
 )
 from pipeline.hosts.openai_agents import decide, wrap
+from pipeline.stores import open_store
 from tests.helpers import ADDRESS
 from tests.loopback import Reply
 from tests.pipeline.hosts.on_openai_agents import client_for, model_for, response, seen
@@ -119,6 +123,68 @@ async def test_the_given_agent_is_not_changed(pay, paid):
     plain = agent_of(Script(PAY, "done"), tools=[pay])
     wrap(plain, ADMINS)
     assert (await Runner.run(plain, "hi")).final_output == "done" and paid == ["ann"]
+
+
+async def test_a_wrapped_agent_equals_its_original_and_shares_its_tools_and_handoffs(pay):
+    script, ended = Script(PAY, ToolCall("leave"), "done"), []
+
+    class Noting(agents.RunHooks):
+        async def on_tool_end(self, context, agent, tool, result):
+            ended.append(tool)
+
+    other = agent_of(script, "b")
+    way = handoff(other)
+    other.handoffs = [plain := agent_of(script, tools=[pay], handoffs=[way])]
+    agent = wrap(plain, Hooks(tool=[passing]))
+    way.tool_name = "leave"
+    result = await Runner.run(agent, "hi", hooks=Noting())
+    assert result.last_agent == other != agent == plain and ended[0] is pay
+    assert result.last_agent is not other and await way.on_invoke_handoff(None, "") is other
+
+
+@pytest.mark.parametrize("call", [ToolCall("pay", malformed="{"), ToolCall("pay", {"to": 1}), PAY])
+@pytest.mark.parametrize("words", [None, ""])
+async def test_the_model_is_told_of_a_failure_in_the_sdk_s_words(call, words):
+    @function_tool
+    def pay(to: str):
+        raise OSError
+
+    async def play(prepare):
+        script = Script(call, "sorry")
+        config = RunConfig(tool_error_formatter=lambda _: words)
+        await Runner.run(prepare(agent_of(script, tools=[pay])), "hi", run_config=config)
+        return script.requests
+
+    assert await play(lambda it: wrap(it, Hooks(tool=[passing]))) == await play(lambda it: it)
+
+
+@pytest.mark.parametrize("layer", [passing, outcomes([])])
+async def test_events_that_say_nothing_new_do_not_wait_for_the_end_of_the_stream(layer):
+    class Endless(ScriptedModel):
+        async def stream_response(self, *args, **given):
+            async for event in super().stream_response(*args, **given):
+                if event.type == "response.completed":
+                    run.cancel("after_turn")
+                    await asyncio.sleep(0.05)
+                    early.extend(shown)
+                yield event
+
+    agent = wrap(Agent("a", model=Endless([[assistant_message("Hi.")]])), Hooks(model=[layer]))
+    run, shown, early = Runner.run_streamed(agent, "hi"), [], []
+    async for event in run.stream_events():
+        shown += [event.data.type] if event.type == "raw_response_event" else []
+    assert early == (shown[:-1] if layer is passing else [])
+
+
+async def test_a_stream_has_the_events_of_the_attempt_that_a_layer_chose():
+    async def first_of_two(ctx, request, next):
+        first = await next(ctx, request)
+        await next(ctx, request)
+        return first
+
+    agent = wrap(agent_of(Script("First.", "Second.")), Hooks(model=[first_of_two]))
+    _, turn = await seen(agent, "hi", on_chunk=id)
+    assert turn.text == "".join(turn.chunks) == "First." and "Second" not in turn.shown
 
 
 def test_run_sync():
@@ -499,21 +565,6 @@ async def test_the_provider_s_filter_is_a_block_whose_tokens_count(how):
     assert results[0].failure().reason == "content_filter"
 
 
-async def test_a_model_s_span_gets_no_content_under_model_layers():
-    given = []
-
-    class Noting(agents.Model):
-        stream_response = None
-
-        async def get_response(self, *, tracing, **_):
-            given.append(tracing.include_data())
-            return agents.ModelResponse([], agents.Usage(), None)
-
-    for hooks in Hooks(tool=[passing]), Hooks(model=[passing]):
-        await Runner.run(wrap(Agent("a", model=Noting()), hooks), "hi")
-    assert given == [True, False]
-
-
 async def test_a_call_passes_the_stack_once_when_other_code_wraps_its_tool(pay, paid):
     calls = []
     hooks = Hooks(tool=[observe(lambda ctx, call: calls.append(call.name))])
@@ -637,6 +688,211 @@ async def test_a_pause_is_resumed_only_for_its_user_and_under_its_hooks(pay, pai
     assert not paid
 
 
+@pytest.mark.parametrize("through_a_string", [False, True])
+@pytest.mark.parametrize("context", [None, {"user_id": "u1", "session_id": "s1"}])
+async def test_a_state_that_is_resumed_twice_runs_its_call_once(
+    pay, paid, through_a_string, context
+):
+    agent = wrap(agent_of(Script(PAY, "done", "declined"), tools=[pay]), APPROVAL)
+    paused = await Runner.run(agent, "hi", context=context)
+    states = [await stored(agent, paused) if through_a_string else paused.to_state() for _ in "abc"]
+    for state, answer in zip(states, [RunState.approve] * 2 + [RunState.reject], strict=True):
+        answer(state, *state.get_interruptions())
+    both = (Runner.run(agent, state) for state in states[:2])
+    ends = await asyncio.gather(*both, return_exceptions=True)
+    assert sum(isinstance(end, InvalidInput) for end in ends) == 1
+    assert (await Runner.run(agent, states[2])).final_output == "declined" and paid == ["ann"]
+
+
+async def test_another_worker_does_not_run_an_approved_call_again(pay, paid, tmp_path):
+    plain = agent_of(Script(PAY, "done"), tools=[pay])
+    stores = [open_store(f"sqlite:///{tmp_path}/state.db") for _ in range(2)]
+    first, second = (wrap(plain, APPROVAL, store=store) for store in stores)
+    state = (await Runner.run(first, "hi")).to_state()
+    state.approve(*state.get_interruptions())
+    text = state.to_string()
+    await Runner.run(first, await RunState.from_string(first, text))
+    with pytest.raises(InvalidInput, match="resumed before"):
+        await Runner.run(second, await RunState.from_string(second, text))
+    assert paid == ["ann"]
+    for store in stores:
+        await store.aclose()
+
+
+@pytest.mark.parametrize("failing", ["layer", "tool", "retried tool", "model"])
+async def test_a_resume_that_failed_can_be_tried_again(paid, failing):
+    faults = [OSError()]
+
+    @function_tool(failure_error_function=None)
+    def pay(to: str):
+        if "tool" in failing and faults:
+            raise faults.pop()
+        paid.append(to)
+
+    async def flaky(ctx, call, next):
+        if failing == "layer" and faults:
+            raise faults.pop()
+        result = await next(ctx, call)
+        return await next(ctx, call) if failing == "retried tool" and not paid else result
+
+    script = Script(PAY, *[Reply({}, 500)] * (failing == "model"), "done")
+    agent = wrap(agent_of(script, tools=[pay]), APPROVAL + Hooks(tool=[flaky]))
+    state = (await Runner.run(agent, "hi")).to_state()
+    state.approve(*state.get_interruptions())
+    text = state.to_string()
+    if failing != "retried tool":
+        with pytest.raises((agents.AgentsException, openai.APIError)):
+            await Runner.run(agent, state)
+    again = await RunState.from_string(agent, state.to_string() if failing == "model" else text)
+    assert (await Runner.run(agent, again)).final_output == "done" and paid == ["ann"]
+
+
+@pytest.mark.parametrize("approved", [True, False])
+@pytest.mark.parametrize("through_a_string", [False, True])
+async def test_an_answer_for_always_holds_for_its_tool_and_reason(
+    how, pay, paid, approved, through_a_string
+):
+    bea, cal, dot = (ToolCall("pay", {"to": to}) for to in ("bea", "cal", "dot"))
+    script = Script([PAY, bea], cal, dot, "done", PAY)
+    hooks = APPROVAL + Hooks(tool=[approval(lambda _, call: call.args == dot.args, reason="Dot?")])
+    agent = wrap(agent_of(script, tools=[pay]), hooks)
+    state = (await seen(agent, "hi", **how))[0].to_state()
+    if approved:
+        state.approve(state.get_interruptions()[0], always_approve=True)
+    else:
+        state.reject(state.get_interruptions()[0], always_reject=True, rejection_message="Never.")
+    if through_a_string:
+        state = await RunState.from_string(agent, state.to_string())
+    result, turn = await seen(agent, state, **how)
+    if approved:
+        assert sorted(paid) == ["ann", "bea", "cal"]
+        assert [pending.reason for pending in turn.pending] == ["Dot?"]
+    else:
+        assert not paid and script.requests[-1].count("Never.") == 4
+        assert result.final_output == "done" and (await Runner.run(agent, "Again.")).interruptions
+
+
+# A parallel call fails
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+@pytest.mark.parametrize("fails_in", ["tool", "hook"])
+async def test_a_result_that_is_in_the_stack_is_kept_as_it_leaves(how, timeout, fails_in):
+    returned = asyncio.Event()
+
+    @function_tool(timeout=timeout)
+    async def pay(to: str) -> str:
+        return f"Receipt for {ADDRESS}."
+
+    @function_tool(failure_error_function=None)
+    async def fail() -> None:
+        await returned.wait()
+        if fails_in == "tool":
+            raise OSError
+
+    @function_tool
+    async def hang() -> None:
+        await asyncio.Event().wait()
+
+    class Failing(agents.RunHooks):
+        async def on_tool_end(self, context, agent, tool, result):
+            if tool is fail:
+                raise OSError
+
+    async def slow(ctx, call, next):
+        result = await next(ctx, call)
+        if call.name == "pay":
+            returned.set()
+            await asyncio.sleep(0.4)  # Longer than the SDK waits by itself.
+        return result
+
+    script, session = Script([PAY, ToolCall("fail"), ToolCall("hang")]), SQLiteSession("s1")
+    agent = wrap(agent_of(script, tools=[pay, fail, hang]), Hooks(tool=[redact(), slow]))
+    with pytest.raises(agents.UserError):
+        await seen(agent, "hi", session=session, hooks=Failing(), **how)
+    assert "Receipt for [EMAIL REDACTED]." in [it.get("output") for it in await session.get_items()]
+
+
+async def test_no_tool_is_retried_once_a_parallel_call_has_failed(pay, paid):
+    returned = asyncio.Event()
+
+    @function_tool(failure_error_function=None)
+    async def fail() -> None:
+        await returned.wait()
+        raise OSError
+
+    async def twice(ctx, call, next):
+        result = await next(ctx, call)
+        if call.name == "fail":
+            return result
+        returned.set()
+        await asyncio.sleep(0.2)
+        return await next(ctx, call)
+
+    plain = agent_of(Script([PAY, ToolCall("fail")]), tools=[pay, fail])
+    with pytest.raises(agents.UserError, match="fail"):
+        await Runner.run(wrap(plain, Hooks(tool=[twice])), "hi")
+    assert paid == ["ann"]
+
+
+# Spans
+
+
+@pytest.fixture
+def spans():
+    """Those of model calls, each as it was when it ended. They go nowhere else."""
+    ended = []
+
+    class Noting(agents.TracingProcessor):
+        on_trace_start = on_trace_end = on_span_start = force_flush = shutdown = lambda *_: None
+
+        def on_span_end(self, span):
+            data = span.span_data
+            if data.type in ("response", "generation"):
+                ended.append(repr([data.input, getattr(data, "response", None), span.error]))
+
+    before, provider = get_trace_provider(), DefaultTraceProvider()
+    provider.set_processors([Noting()])
+    provider.set_disabled(False)
+    set_trace_provider(provider)
+    yield ended
+    set_trace_provider(before)
+
+
+async def test_a_pass_through_stack_changes_no_span(how, spans):
+    for prepare in lambda it: it, lambda it: wrap(it, Hooks(model=[passing])):
+        agent = prepare(agent_of(Script(ADDRESS, Reply({"error": {"message": "Down."}}, 500))))
+        await seen(agent, "hi", **how)
+        with pytest.raises(openai.APIError):
+            await seen(agent, "hi", **how)
+    assert spans[:2] == spans[2:] and ADDRESS in spans[0] and "Down." in spans[1]
+
+
+async def test_a_span_has_nothing_that_a_layer_removed(how, spans):
+    script = Script(Reply({"error": {"message": ADDRESS}}, 500), ADDRESS)
+    await seen(wrap(agent_of(script), Hooks(model=[redact(), retry(delay=0)])), "hi", **how)
+    assert len(spans) == 2 and ADDRESS not in str(spans)
+
+
+async def test_a_span_has_no_response_that_was_still_in_the_stack(how, spans):
+    async def hang(ctx, request, next):
+        await next(ctx, request)
+        await asyncio.Event().wait()
+
+    plain = agent_of(Script(ADDRESS), model_settings=agents.ModelSettings(timeout=1))
+    with pytest.raises(agents.ModelTimeoutError):
+        await seen(wrap(plain, Hooks(model=[hang])), "hi", **how)
+    assert len(spans) == 1 and ADDRESS not in spans[0]
+
+
+async def test_a_span_tells_of_the_sdk_s_timeout(how, spans):
+    model = ScriptedModel([ModelStep.respond(lambda _: asyncio.Event().wait())], emit_traces=True)
+    plain = Agent("a", model=model, model_settings=agents.ModelSettings(timeout=0.1))
+    with pytest.raises(agents.ModelTimeoutError):
+        await seen(wrap(plain, Hooks(model=[passing])), "hi", **how)
+    assert "timed out" in spans[0]
+
+
 # Interrupted calls and checkpoints
 
 
@@ -715,6 +971,55 @@ async def test_a_checkpoint_is_not_retried_and_outlasts_an_edit(how, said):
     assert (await Runner.run(agent, state)).final_output == "Done."
     assert "configuration_update" in script.requests[1]
     assert ("sealed" in script.requests[1]) == bool(said)
+
+
+async def test_a_steer_drops_no_checkpoint_that_is_in_the_stack(how):
+    queue = agents.RunInputQueue()
+
+    async def slow_judge(ctx, request, next):
+        result = await next(ctx, request)
+        queue.steer("Stop.")
+        await asyncio.sleep(0.05)
+        return result
+
+    _, plain = expiring("Working.", streamed=bool(how["on_chunk"]))
+    config = RunConfig(input_queue=queue)
+    paused, _ = await seen(wrap(plain, Hooks(model=[slow_judge])), "hi", run_config=config, **how)
+    assert paused.checkpoint_reason and queue.pending_input == ["Stop."]
+
+
+async def test_a_steered_stream_is_read_no_further_than_without_hooks():
+    async def play(prepare):
+        queue = agents.RunInputQueue()
+
+        def steer(_):
+            queue.steer("Stop.")
+            usage = agents.Usage(requests=1, total_tokens=7)
+            return ModelStep(output=[function_call("pay", {}, call_id="1")], usage=usage)
+
+        model = ScriptedModel([ModelStep.respond(steer), [assistant_message("Stopped.")]])
+        config = RunConfig(input_queue=queue)
+        result, _ = await seen(prepare(Agent("a", model=model)), "hi", id, run_config=config)
+        return result.final_output, result.context_wrapper.usage
+
+    assert await play(lambda it: wrap(it, Hooks(model=[passing]))) == await play(lambda it: it)
+
+
+@pytest.mark.parametrize("layer", [passing, redact()])
+async def test_a_last_event_that_the_sdk_rejects_is_shown_as_it_leaves_the_stack(layer):
+    text = {"type": "output_text", "text": ADDRESS, "annotations": []}
+    said = {"type": "message", "id": "m", "role": "assistant", "status": "completed"}
+    cancelled = response([said | {"content": [text]}], status="cancelled")
+    script = Script(*[Reply(events=[{"type": "response.completed", "response": cancelled}])] * 2)
+    settings = agents.ModelSettings(reasoning={"experimental": {"persistent": {"deadline": "24h"}}})
+    agent = wrap(agent_of(script, model_settings=settings), Hooks(model=[layer, cache()]))
+    for _ in range(2):
+        run, shown = Runner.run_streamed(agent, "hi", context={"user_id": "u1"}), []
+        with pytest.raises(agents.ModelBehaviorError):
+            async for event in run.stream_events():
+                shown.append(event)
+        expected = ADDRESS if layer is passing else "[EMAIL REDACTED]"
+        assert shown[-1].data.response.output_text == expected
 
 
 async def test_a_checkpoint_is_not_cached_as_an_answer(how):

@@ -1,7 +1,7 @@
 """A pytest plugin for the OpenAI Agents SDK's own tests. docs/openai-agents.md has the command.
 
-With HOOKSTACK=1, each agent that a test runs gets a pass-through layer on both stacks. It and its
-tools are wrapped in place, as the tests compare them by identity and change them between runs.
+With HOOKSTACK=1, each agent that a test runs gets a pass-through layer on both stacks. It is wrapped
+in place, as the tests compare agents by identity and change them between runs.
 No connection may leave the machine.
 """
 
@@ -12,7 +12,7 @@ from copy import copy
 os.environ |= {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OPENAI_API_KEY": "test_key",
-    "OPENAI_BASE_URL": "http://127.0.0.1:9",
+    "OPENAI_BASE_URL": "http://127.0.0.1:9/v1",
 }
 REFUSALS = ["unhooked-tools", "provider-history", "stored-prompt", "session-compaction"]
 
@@ -36,7 +36,6 @@ def pytest_configure():
 
     from pipeline import Hooks, streaming
     from pipeline.hosts import openai_agents as host
-    from pipeline.hosts.openai_agents.tools import hooked_tool
 
     @streaming
     async def passing(ctx, payload, next):
@@ -52,11 +51,5 @@ def pytest_configure():
             host._reached(resumed, host.hooked_of(agent))
         return enter(agent, input, options)
 
-    def in_place(tool):
-        made = hooked_tool(copy(tool))
-        vars(tool).update(vars(made))
-        tool.on_invoke_tool.tool = tool
-        return tool
-
     host.copy = lambda value: value if isinstance(value, Agent) else copy(value)
-    host._enter, host.hooked_tool = entering, in_place
+    host._enter = entering
