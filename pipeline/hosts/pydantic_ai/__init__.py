@@ -29,7 +29,14 @@ from pydantic_graph import End
 from pipeline.hosts.pydantic_ai.delegates import Delegate, Delegation
 from pipeline.hosts.pydantic_ai.model import HookedModel
 from pipeline.hosts.pydantic_ai.pauses import Resumed, spell_out
-from pipeline.hosts.pydantic_ai.tools import UNNAMED, JudgedToolset, catch_up, run_output, run_tool
+from pipeline.hosts.pydantic_ai.tools import (
+    UNNAMED,
+    JudgedOutput,
+    JudgedToolset,
+    catch_up,
+    run_output,
+    run_tool,
+)
 from pipeline.hosts.pydantic_ai.turn import AgentTurn, Caller, Policy, caller, calling
 
 __all__ = ["wrap"]
@@ -124,7 +131,7 @@ class HookedAgent(WrapperAgent[D, O]):
 def _with_hooks(policy: Policy | None, options: dict[str, Any]) -> dict[str, Any]:
     """The options of a run, with one capability for all the hooks that it is under."""
     given = options.get("capabilities") or ()
-    others = [one for one in given if not isinstance(one, Hooked)]
+    others = [one for one in given if not isinstance(one, Hooked | JudgedOutput)]
     if outer := next((one.turn for one in given if isinstance(one, Hooked)), None):
         if policy is None:
             return options
@@ -135,7 +142,8 @@ def _with_hooks(policy: Policy | None, options: dict[str, Any]) -> dict[str, Any
         turn = AgentTurn(policy, None, options)
     else:
         return options
-    return {**options, "capabilities": [Hooked(turn), *others]}
+    last = [JudgedOutput()] if turn.policy.judges else []
+    return {**options, "capabilities": [Hooked(turn), *others, *last]}
 
 
 @cache

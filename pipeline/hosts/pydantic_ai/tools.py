@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_ai import RunContext, ToolApproved, ToolDenied, UserError
 from pydantic_ai import exceptions as errors
 from pydantic_ai import messages as ai
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
@@ -99,7 +101,7 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
-def _spelled(args: Mapping[str, Any]) -> bytes:
+def _spelled(args: Any) -> bytes:
     return to_json(args, bytes_mode="base64", serialize_unknown=True)
 
 
@@ -132,8 +134,25 @@ class _Judged(NamedTuple):
     renamed: ToolsetTool[Any] | None
     approved: bool  # The answer to the tool's own question, and not to a layer's.
 
+    def check(self, name: str | None, args: Any) -> None:
+        if self.args not in (None, _spelled(args)):
+            raise Crashed(
+                f"A capability changed the arguments of {name} after the `tool` layers had judged "
+                "them, so it was not run. Change them in `after_tool_validate` or "
+                "`after_output_validate`, or in a layer."
+            )
+
 
 _judged: ContextVar[_Judged | None] = ContextVar("hookstack_pydantic_ai_call", default=None)
+
+
+@contextmanager
+def _judging(judged: _Judged | None) -> Iterator[None]:
+    token = _judged.set(judged)
+    try:
+        yield
+    finally:
+        _judged.reset(token)
 
 
 class JudgedToolset(WrapperToolset[Any]):
@@ -145,16 +164,27 @@ class JudgedToolset(WrapperToolset[Any]):
         judged = _judged.get()
         if judged is None or judged.id != ctx.tool_call_id:
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        if judged.args not in (None, _spelled(tool_args)):
-            raise Crashed(
-                f"A capability changed the arguments of {name} after the `tool` layers had judged "
-                "them, so it was not run. Change them in `after_tool_validate`, or in a layer."
-            )
+        judged.check(name, tool_args)
         if judged.renamed:
             tool, name = judged.renamed, judged.renamed.tool_def.name
         if judged.renamed or judged.approved != ctx.tool_call_approved:
             ctx = replace(ctx, tool_name=name, tool_call_approved=judged.approved)
-        return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+        with _judging(None):  # A delegate's call may have the same id.
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+
+class JudgedOutput(AbstractCapability[Any]):
+    """Likewise for an output function. It comes after the other capabilities."""
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    async def before_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
+    ) -> Any:
+        if output_context.has_function and (judged := _judged.get()):
+            judged.check(output_context.function_name, output)
+        return output
 
 
 # The call
@@ -196,19 +226,19 @@ async def run_tool(
             raise ToolError(f"The tool {final.name} is deferred, so no call can be turned into it.")
         args = dict(ours.final.typed) if _converts(chosen) else _own(ours, final, given, typed)
         binding = _spelled(args) if turn.policy.judges else None
-        token = _judged.set(_Judged(call.id, binding, renamed, note["approved"]))
         try:
             if chosen and chosen.args_validator_func and (renamed or args != typed):
                 with calling(Caller(turn)):
                     await resolved(chosen.args_validator_func(ctx, **args))
-            value = _listed(await Delegation(turn, note, ours.redacted).run(partial(handler, args)))
+            with _judging(_Judged(call.id, binding, renamed, note["approved"])):
+                value = _listed(
+                    await Delegation(turn, note, ours.redacted).run(partial(handler, args))
+                )
         except errors.SkipToolExecution as skip:
             return Success(_read(skip.result)), skip
         except _TOLD as error:
             told.append((str(error), error))
             return Failure(ToolError(str(error))), None
-        finally:
-            _judged.reset(token)
         return Success(_read(value)), value
 
     try:
@@ -377,7 +407,10 @@ async def run_output(
         _decide_output(turn, note, call)
     try:
         if turn.policy.hooks.tool:
-            return await _output_through(turn, ctx, call, note, partial(handler, output))
+            with _judging(
+                _Judged("", _spelled(output) if turn.policy.judges else None, None, False)
+            ):
+                return await _output_through(turn, ctx, call, note, partial(handler, output))
         return await _with_no_layers(turn, call, note, partial(handler, output))
     except errors.ApprovalRequired:
         note = turn.deferred.get(_key(call), note)

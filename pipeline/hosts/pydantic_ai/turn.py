@@ -274,9 +274,8 @@ def _copy_in(messages: Sequence[ModelMessage]) -> Mapping[str, Any]:
 def drop_pause(messages: list[ModelMessage]) -> None:
     """Take a pause that is being resumed out of a history, with all that its delegates said."""
     for at, message in enumerate(messages):
-        if PAUSE in (state := _copy_in([message])):
-            rest = {key: value for key, value in state.items() if key != PAUSE}
-            messages[at] = replace(message, metadata=noted(message, state=rest))
+        if PAUSE in (state := _copy_in([message])):  # The key stays, so that a new copy is made.
+            messages[at] = replace(message, metadata=noted(message, state={**state, PAUSE: ""}))
 
 
 def _latest(stored: str | None, copied: str | None) -> Any:

@@ -459,6 +459,15 @@ async def test_a_capability_cannot_change_a_call_that_was_judged(pay, paid):
     assert not paid
 
 
+async def test_nor_the_call_of_an_output_function(pay, paid):
+    swapping = OwnHooks(before_output_process=lambda ctx, **_: "eve")
+    plain = agent_for(Script(ToolCall("final_result", PAY.args)), output_type=pay)
+    hooks = Hooks(tool=[check_args("pay", allow={"to": ["ann"]})])
+    with pytest.raises(Crashed, match="after_output_validate"):
+        await wrap(plain, hooks).run("hi", capabilities=[swapping])
+    assert not paid
+
+
 async def test_an_edited_call_is_converted_and_passes_the_tools_own_validator():
     got = []
 

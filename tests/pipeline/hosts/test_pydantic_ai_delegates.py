@@ -357,6 +357,13 @@ async def test_the_callers_history_is_handed_on(bank, hands_over, nested):
     assert nested or b"found" in bank.result.all_messages_json()
 
 
+async def test_a_pause_that_is_over_does_not_come_back(bank):
+    tools = [asking(bank.clerk(ANN, "paid")), Tool(bank.look, requires_approval=True)]
+    await bank.run(agent := agent_for(Script(QUESTION, LOOK, "done"), tools=tools))
+    await bank.resume(agent, True)
+    assert await bank.resume(agent, True) == "done" and bank.did == ["ann", "look"]
+
+
 async def test_a_question_that_has_lapsed_is_declined(bank):
     hooks = Hooks(tool=[approval(["pay"], expires=5)])
     clerk = bank.clerk(ANN, "sorry")
