@@ -20,7 +20,7 @@ from langchain_core.utils.uuid import uuid7
 
 from pipeline import Context, thaw
 from pipeline.hosts.langchain.messages import History, from_message, to_message
-from pipeline.hosts.langchain.model import Request, Response, respond
+from pipeline.hosts.langchain.model import Request, Response, being_asked, respond
 from pipeline.hosts.langchain.streams import Tap, Telling
 from pipeline.hosts.langchain.tools import described
 from pipeline.hosts.langchain.turn import Host, messages_in, turn_for, turn_in_channel
@@ -123,8 +123,12 @@ def _configured(config: RunnableConfig | None) -> Iterator[None]:
 
 
 def _is_idle(model: BaseChatModel) -> bool:
-    """A middleware whose model we have hooked may also be in an agent that has no hooks."""
-    return host_of(model) is None and turn_in_channel(ensure_config()) is None
+    """Whether the stack has let this very call through, or there is none: a middleware whose model
+    we have hooked may also be in an agent that has no hooks."""
+    host, asking = host_of(model), being_asked.get()
+    if host is None:
+        return asking is not None or turn_in_channel(ensure_config()) is None
+    return asking is not None and asking.root is host.root
 
 
 def _telling(model: Any, run: Any, is_async: bool, options: dict[str, Any]) -> Telling:
@@ -150,11 +154,13 @@ async def _generate(
 ) -> ChatResult:
     config, real, host = ensure_config(), unhooked(model), host_of(model)
     in_agent = turn_in_channel(config)
-    turn = await turn_for(host, config) if host else in_agent
+    turn = turn_for(host, config) if host else in_agent
     assert turn is not None
     # Our middleware takes the hooks off the model for the agent's own calls.
     aside = turn is in_agent or "lc_source" in config.get("metadata", {})
     settings = options | ({} if stop is None else {"stop": stop})
+    if (settings.get("n") or vars(real).get("n") or 1) != 1:
+        raise ValueError("Layers judge one answer, so the others would be lost. Leave `n` at 1.")
     tools, choice = list(settings.pop("tools", None) or ()), settings.pop("tool_choice", None)
     form = described(tools[0]) if settings.pop(_STRUCTURED, False) and tools else None
     given: Request = ModelRequest(

@@ -14,8 +14,10 @@ from langchain_core.messages import (
     SystemMessage,
     ToolMessage,
 )
+from langgraph.errors import GraphBubbleUp
 from pydantic_core import to_jsonable_python
 
+from pipeline import Context
 from pipeline.hosts.translation import Originals, answered, without_refusals
 from pipeline.values.frozen import EMPTY, as_text, thaw
 from pipeline.values.ids import new_id
@@ -118,11 +120,22 @@ def from_message(message: BaseMessage) -> Message:
         "additional_kwargs": _without(message.additional_kwargs, _ECHOES),
         "response_metadata": _without(message.response_metadata, _ECHOES),
     }
-    role: Any = "model" if isinstance(message, AIMessage) else "user"
+    role: Any = (
+        "model" if isinstance(message, AIMessage) or _role(message) == "assistant" else "user"
+    )
     provider = _kept({name: value for name, value in rest.items() if value})
     if message.additional_kwargs.get("lc_source") == "summarization":  # It is not the user's word.
         provider = {**provider, **_SUMMARY}
     return Message(role, [*parts, *calls], provider=provider)
+
+
+def _role(message: BaseMessage | None) -> str:
+    """A `ChatMessage` has a role in place of a type."""
+    return "system" if isinstance(message, SystemMessage) else getattr(message, "role", "")
+
+
+def _instructs(message: BaseMessage | None) -> bool:
+    return _role(message) in ("system", "developer")
 
 
 def _is_call(block: Any) -> bool:
@@ -213,6 +226,40 @@ def usage_of(message: AIMessage) -> Usage:
     return Usage(counts["input_tokens"], counts["output_tokens"], cached, written)
 
 
+# What goes out beside an answer or a result, where no layer looks
+
+
+def redacted(ctx: Context, message: Any) -> Any:
+    """A message as the layers round this call would leave it, had it been a result."""
+    changes = {}
+    for name in "content", "artifact", "tool_calls":
+        value = getattr(message, name, None)
+        if value and ctx.redactions:
+            result = ToolResult(as_json(value))
+            if (kept := ctx.redacted(result)).value != result.value:
+                changes[name] = thaw(kept.value)
+    if "tool_calls" in changes:
+        changes["additional_kwargs"] = _without(message.additional_kwargs, _ECHOES)
+    return message.model_copy(update=changes) if changes else message
+
+
+def reworded(ctx: Context, error: Exception) -> Exception:
+    """The same for an exception, whose text a middleware further out may put in the thread."""
+    text = ctx.redacted(ToolResult(str(error))).text
+    if text == str(error) or isinstance(error, GraphBubbleUp):
+        return error
+    with suppress(Exception):
+        if text in str(made := type(error)(text)):
+            return made
+    with suppress(Exception):  # It takes other arguments, such as a status that `retry` reads.
+        made = type(error).__new__(type(error))
+        vars(made).update(vars(error))
+        made.args = (text,)
+        if text in str(made):
+            return made
+    return RuntimeError(text)
+
+
 # A conversation
 
 
@@ -230,10 +277,8 @@ class History:
 
     def __init__(self, system: SystemMessage | None, messages: Sequence[BaseMessage]) -> None:
         self._given = {"system_message": system, "messages": messages}
-        self._systems = [one for one in (system, *messages) if isinstance(one, SystemMessage)]
-        self._originals = Originals(
-            _read(one for one in messages if not isinstance(one, SystemMessage))
-        )
+        self._systems: list[Any] = list(filter(_instructs, (system, *messages)))
+        self._originals = Originals(_read(one for one in messages if not _instructs(one)))
         self.instructions = "\n\n".join(one.text for one in self._systems)
         self.messages = list(answered(without_refusals(self._originals.messages, _forgettable)))
 
@@ -257,14 +302,19 @@ class History:
     def _instructing(self, instructions: str) -> list[Any]:
         if instructions == self.instructions:
             return self._systems
-        blocks = self._systems[0].content if len(self._systems) == 1 else None
-        if not (instructions and blocks and isinstance(blocks, list)):
+        if not (instructions and self._systems):
             return [SystemMessage(instructions)] if instructions else []
-        if instructions.startswith(self.instructions):  # A cached prefix keeps its marker.
+        first, blocks = self._systems[0], self._systems[0].content
+        content: Any
+        if self._systems[1:] or not (blocks and isinstance(blocks, list)):
+            content = instructions
+        elif instructions.startswith(self.instructions):  # A cached prefix keeps its marker.
             added = instructions.removeprefix(self.instructions)
-            return [SystemMessage([*blocks, {"type": "text", "text": added}])]
-        last = blocks[-1] if isinstance(blocks[-1], dict) else {}
-        return [SystemMessage([last | {"type": "text", "text": instructions}])]
+            content = [*blocks, {"type": "text", "text": added}]
+        else:
+            last = blocks[-1] if isinstance(blocks[-1], dict) else {}
+            content = [last | {"type": "text", "text": instructions}]
+        return [first.model_copy(update={"content": content})]
 
 
 def _read(messages: Iterable[BaseMessage]) -> Iterator[tuple[Message, list[Any]]]:

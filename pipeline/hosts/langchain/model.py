@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from enum import Enum
 from functools import lru_cache
 from typing import Any
@@ -38,7 +39,9 @@ from pipeline.hosts.langchain.messages import (
     History,
     as_json,
     from_message,
+    redacted,
     refusal,
+    reworded,
     to_message,
     usage_of,
 )
@@ -51,10 +54,10 @@ from pipeline.hosts.langchain.streams import (
     traced_as,
 )
 from pipeline.hosts.langchain.tools import described
-from pipeline.hosts.langchain.turn import Turn
+from pipeline.hosts.langchain.turn import Host, Turn, shared_by
 from pipeline.hosts.langchain.views import is_hooked, unhooked_from
 from pipeline.hosts.translation import ModelInfo, latest_question, restored, spelled_out
-from pipeline.runtime import Problem, refuse
+from pipeline.runtime import Problem, Runtime, refuse
 from pipeline.values.ids import new_id
 
 Request = lc.ModelRequest[Any]
@@ -74,6 +77,9 @@ _PROVIDERS = {
 }
 _ADDRESSES = "openai_api_base", "anthropic_api_url", "base_url", "azure_endpoint", "endpoint_url"
 _NO_SETTING = re.compile("key|token(?!s)|secret|header|credential|password|^(metadata|profile)$")
+
+# During a real call, the host whose stack has let it through.
+being_asked: ContextVar[Host | None] = ContextVar("hookstack_langchain_model", default=None)
 
 
 class Format:
@@ -129,6 +135,8 @@ async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
     # A structured answer may come as a call, after text that is then no part of it.
     streaming &= isinstance(given.response_format, ProviderStrategy | None)
     shown = [*filter(None, [given.system_message]), *given.messages]
+    if turn.said is not None:
+        turn.said.append("")  # The stack was asked, even if this raises.
     async with model_run(audience, given.model, shown) as run:
         told = Telling.of(run)
         response, block = await respond(turn, config, given, ask, told, streaming)
@@ -137,9 +145,41 @@ async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
             await told.finish(said)
         if run:
             await end_model_run(run, given.model, said)
-    if block:  # Or the agent would ask again for a structured answer.
-        return lc.ExtendedModelResponse(response, Command(update={"jump_to": "end"}))
-    return response
+    if turn.said is not None:
+        turn.said.append(said.text)
+    return _ending(response) if block else response
+
+
+def _ending(response: Response) -> Any:
+    """Or the agent would ask again for a structured answer."""
+    return lc.ExtendedModelResponse(response, Command(update={"jump_to": "end"}))
+
+
+def refused(text: str) -> Any:
+    """What `wrap_model_call` returns for a turn that a middleware's own call has had blocked."""
+    return _ending(lc.ModelResponse([refusal(text, forgettable=False)]))
+
+
+def is_unjudged(turn: Turn, response: Response) -> bool:
+    """Whether another middleware has made up this response, or has changed its text."""
+    texts = {one.text for one in response.result if isinstance(one, AIMessage)}
+    return not turn.said or not texts <= set(turn.said)
+
+
+async def second_look(turn: Turn, given: Request, response: Response) -> Any:
+    """Such a response, judged. One that the stack has counted or cached is only screened."""
+    layers = turn.host.screens if turn.said else None
+    if turn.said:
+        unpaid = _said(response).model_copy(update={"usage_metadata": None})
+        shown = lc.ModelResponse([unpaid], response.structured_response)
+    else:
+        shown = response
+
+    async def ask(*_: Any) -> Response:
+        return shown
+
+    judged, block = await respond(turn, get_config(), given, ask, Telling(None), layers=layers)
+    return _ending(judged) if block else response if judged is shown else judged
 
 
 async def respond(
@@ -148,26 +188,38 @@ async def respond(
     given: Request,
     ask: Callable[[Context, Request, list[Tap]], Awaitable[Response]],
     told: Telling,
-    streaming: bool,
+    streaming: bool = False,
     aside: bool = False,
+    layers: Runtime | None = None,
 ) -> tuple[Response, HookError | None]:
     """The response that left the stack, and the block if it is a refusal."""
     history, format = History(given.system_message, given.messages), Format(given.response_format)
     request = _from_request(given, history, format)
     if turn.host.hooks.tool:
         refuse(_own_tools(given), turn.host.hooks.waive)
+        shared_by(turn.host.hooks).spelling.check([tool.name for tool in request.tools])
+    await turn.greet(config)
 
     async def real(ctx: Context, edited: ModelRequest) -> tuple[Outcome[ModelResponse], Response]:
         for name in "model", "output_schema":
             if getattr(edited, name) != getattr(request, name):
                 raise Crashed(f"LangChain cannot follow a layer's edit of `request.{name}`.")
-        with _tapped(ctx, told) as tap:
-            native = await ask(ctx, _to_request(edited, request, given, history), [tap] * streaming)
+        token, asked = being_asked.set(turn.host), _to_request(edited, request, given, history)
+        try:
+            with _tapped(ctx, told) as tap:
+                native = await ask(ctx, asked, [tap] * streaming)
+        except Exception as error:
+            raise reworded(ctx, error) from error.__cause__
+        finally:
+            being_asked.reset(token)
+        if native.result[1:] and native.structured_response is None and format.specs:
+            # An answer that does not fit stays in the thread, as a call and its error.
+            native = lc.ModelResponse([redacted(ctx, message) for message in native.result])
         return _from_response(native, format), native
 
     with turn.calling():
         question = latest_question(request.messages)
-        within = turn.within(config, question, told.send if streaming else None, aside)
+        within = turn.within(config, question, told.send if streaming else None, aside, layers)
         outcome, native, untouched = await (turn.calls.ask if aside else turn.calls.model)(
             request,
             real,
@@ -350,6 +402,10 @@ def _to_response(
         names = "input_tokens", "output_tokens", "total_tokens"
         message.usage_metadata = {name: getattr(usage, name) for name in names}
     if not format.specs or answer.tool_calls or (native and native.structured_response is None):
-        return lc.ModelResponse([message])
+        errors = native.result[1:] if native and answer.tool_calls else []
+        ids = {call.id for call in answer.tool_calls}
+        return lc.ModelResponse(
+            [message, *(one for one in errors if getattr(one, "tool_call_id", None) in ids)]
+        )
     called = {call["name"] for call in said.tool_calls} if said else set()
     return lc.ModelResponse([message], format.parsed(answer.text, called))

@@ -7,21 +7,21 @@ in that list, just before the question.
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NotRequired, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.errors import GraphInterrupt
 from langgraph.types import interrupt
 from pydantic import BeforeValidator, ConfigDict, Discriminator, with_config
 from typing_extensions import TypedDict
 
-from pipeline import Approve, Edit, Paused, Reject, ToolCall, thaw
-from pipeline.hosts.langchain.turn import Call, can_resume, runtime_in
+from pipeline import Add, Approve, Edit, Paused, Reject, ToolCall, thaw
+from pipeline.hosts.langchain.turn import Call, can_resume, messages_in, runtime_in
 from pipeline.hosts.storage import effects_in, packed
 from pipeline.hosts.translation import cannot_wait
 from pipeline.runtime.pauses import digest
@@ -30,6 +30,7 @@ from pipeline.values.pauses import Decision, Path, Pending
 
 _SCRATCHPAD = "__pregel_scratchpad"
 _RECORD = b"1"  # A record's version. It is bytes, so that no client's JSON can pass for a record.
+_PATIENCE = 40
 _inside: ContextVar["_Node | None"] = ContextVar("hookstack_langchain_node", default=None)
 
 
@@ -41,17 +42,29 @@ class _Node:
     """
 
     def __init__(self, answers: list[Any]) -> None:
-        self.calls: dict[str, dict[str, Any]] = {}
-        self.seen = Counter[str]()
-        self._answers, self._running = answers, 0
+        self.seen, self.ids = Counter[str](), set[str]()
+        self.raised: BaseException | None = None
+        self.has_news = False  # A call that was decided has ended since the last record.
+        self._answers, self._running, self._read = answers, 0, 0
         self._idle = asyncio.Event()
-        self.raised: Exception | None = None
-        records = [one for one in answers if type(one) is dict and one.get("hookstack") == _RECORD]
-        if records:
-            _read_up_to(records[-1])
-            self.calls = deepcopy(records[-1]["calls"])
-            with suppress(Exception):  # It is kept, for each call to raise.
-                self._ask()
+        self.records = [
+            one for one in answers if type(one) is dict and one.get("hookstack") == _RECORD
+        ]
+        self.calls: dict[str, dict[str, Any]] = {}
+        if self.records:
+            self.calls = deepcopy(self.records[-1]["calls"])
+
+    def go_on(self, key: str) -> None:
+        """Read the answers that this call has had. Any others may be for the node's own code."""
+        is_behind = self._read < len(self.records)
+        self._read_to(self.calls.get(key, {}).get("records", len(self.records)))
+        if self.raised or (is_behind and self._read == len(self.records)):
+            self._ask()
+
+    def _read_to(self, count: int) -> None:
+        """LangGraph gives answers in order, and saves those that have been read."""
+        while self._read < count:
+            self._read += interrupt(None) is self.records[self._read]
 
     @contextmanager
     def running(self, count: int) -> Iterator[None]:
@@ -70,14 +83,29 @@ class _Node:
 
     def record(self) -> None:
         """Have LangGraph keep the calls as they are now."""
-        self._answers.append(record := {"hookstack": _RECORD, "calls": deepcopy(self.calls)})
-        _read_up_to(record)
+        if not self.raised:
+            self.records.append({"hookstack": _RECORD, "calls": deepcopy(self.calls)})
+            self._answers.append(self.records[-1])
+            self._read_to(len(self.records))
+
+    def end(self, key: str, **fields: Any) -> None:
+        """Keep what a call gave, so that a later interrupt or fault does not have it run again."""
+        self.has_news |= "answer" in self.calls.get(key, ())
+        self.calls[key] = fields | {"records": len(self.records) + self.has_news}
+        if (
+            self.has_news
+            and not self._running
+            and not any("action" in one for one in self.calls.values())
+        ):
+            self.has_news = False
+            self.record()
 
     def _ask(self) -> None:
         """Get an answer for each call that waits, or interrupt the node."""
         if self.raised:
             raise self.raised
         waiting = [call for call in self.calls.values() if "action" in call]
+        waiting.sort(key=lambda call: call["place"])
         if not waiting:
             return
         actions = [call["action"] for call in waiting]
@@ -93,44 +121,46 @@ class _Node:
             call["answer"] = answer
             del call["action"]
 
-    async def wait(self, key: str) -> None:
-        """Ask about a call once the others have ended or paused, so that none is run twice."""
+    async def wait(self, key: str, beside: Collection[str]) -> None:
+        """Ask about a call once those `beside` it have ended or paused, so that none runs twice."""
         with self.running(-1):
             await asyncio.sleep(0)
+            for _ in range(_PATIENCE):  # Under `invoke`, their threads may not have started yet.
+                if self.raised or self.ids.issuperset(beside):
+                    break
+                await asyncio.sleep(0.005)
             await self._idle.wait()
-        if "action" in self.calls[key] and not self.raised:
+        if "action" in self.calls[key]:
             self.record()
         self._ask()
-
-
-def _read_up_to(record: object) -> None:
-    """LangGraph gives answers in order, and saves those that have been read."""
-    while interrupt(None) is not record:
-        pass
 
 
 async def resumable(
     call: Call, asked: ToolCall, config: RunnableConfig, attempt: Callable[[Path], Awaitable[Any]]
 ) -> Any:
     """What `attempt` gives for the call's place, once every pause on its way has been decided."""
-    node, info, run = _node_of(config), runtime_in(config).execution_info, call.turn.run
-    if node.raised:  # This call has started too late to be asked about.
-        raise node.raised
+    node, info, turn, run = (
+        _node_of(config),
+        runtime_in(config).execution_info,
+        call.turn,
+        call.turn.run,
+    )
     name = f"{asked.id}.{digest(asked)[:16]}"
     node.seen[name] += 1
+    node.ids.add(asked.id)
     at = (info.task_id if info else new_id(), key := f"{name}.{node.seen[name]}")
+    node.go_on(key)
     if kept := node.calls.get(key):
         with node.running(1):
-            await call.turn.catch_up(config)
-            await run.apply(*effects_in(kept["effects"]))
+            await turn.catch_up(config, effects_in(kept["effects"]), kept["run"])
         if "output" in kept:
             return kept["output"]
         run.resume({}, saved=kept["run"])
 
-    def keep(**fields: Any) -> None:
+    def so_far() -> dict[str, Any]:
         saved = run.saved()
         saved["calls"] = [entry for entry in saved["calls"] if tuple(entry[0]) == at]
-        node.calls[key] = {"effects": packed(call.effects), "run": saved, **fields}
+        return {"effects": packed(call.effects), "run": saved}
 
     with node.running(_inside.get() is not node):
         while True:
@@ -138,10 +168,15 @@ async def resumable(
                 run.resume({pending.id: _decision(node.calls[key]["answer"])})
             try:
                 output = await attempt(at)
-            except GraphBubbleUp as signal:
-                if call.has_agent and isinstance(signal, GraphInterrupt):
-                    keep()  # Its agent will go on from a checkpoint, and not write these again.
+                break
+            except GraphInterrupt as signal:
+                if call.has_agent:  # That will go on from a checkpoint, and not write these again.
+                    node.calls[key] = so_far()
                     node.record()
+                else:
+                    node.raised = node.raised or signal  # The next answer is this interrupt's.
+                    # The call will enter the stack as a new one, and be counted then.
+                    await run.apply(*[Add(one.key, -one.amount) for one in call.counts])
                 raise
             except Paused as pause:
                 if at not in run.waiting:
@@ -149,11 +184,20 @@ async def resumable(
                 if why := _why_not(run.waiting[at], config):
                     run.withdraw(at)
                     raise cannot_wait(pause, why) from None
-                keep(action=_action(run.waiting[at]))
-                await node.wait(key)
-            else:
-                node.calls[key] = {"effects": packed(call.effects), "output": output}
-                return output
+                beside = [] if turn.has_channel else _asked_with(asked, config)
+                place = beside.index(asked.id) if beside else 0
+                node.calls[key] = so_far() | {"action": _action(run.waiting[at]), "place": place}
+                await node.wait(key, beside)
+    if can_resume(config):
+        node.end(key, **so_far(), output=output)
+    return output
+
+
+def _asked_with(asked: ToolCall, config: RunnableConfig) -> list[str]:
+    """The ids of the calls in the model's latest message, if this is one of them."""
+    latest = next(reversed(messages_in(config)), None)
+    ids = [call["id"] for call in getattr(latest, "tool_calls", ())]
+    return ids if asked.id in ids else []
 
 
 def _node_of(config: RunnableConfig) -> _Node:

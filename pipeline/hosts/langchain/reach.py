@@ -1,103 +1,120 @@
 """Puts the calls that an agent's other middlewares make inside the stacks, or refuses the agent."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import wraps
 from typing import Any
 
-from langchain.agents import create_agent
 from langchain.agents.middleware import AgentMiddleware, LLMToolSelectorMiddleware
+from langchain_core.decisions import BaseDecisionModel
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable
 from pydantic import BaseModel
 
-from pipeline import Hooks, Tool
+from pipeline import Hooks
+from pipeline.core.layer import leaves
 from pipeline.hosts.langchain.chat import SideCallBlocked, hooked_model
-from pipeline.hosts.langchain.turn import CHANNEL, POINTS, Host
-from pipeline.hosts.langchain.views import is_hooked, unhooked_from
-from pipeline.hosts.translation import Declared
+from pipeline.hosts.langchain.turn import CHANNEL, POINTS, Host, shared_by
+from pipeline.hosts.langchain.views import is_hooked
 from pipeline.runtime import AgentSpec, Problem, Runtime, name_of, refuse
 from pipeline.runtime.tools import provider_tool_names
 
 
-def agent_being_made() -> Mapping[str, Any]:
-    """The arguments of the `create_agent` call that is under way. It shows a middleware none."""
-    frame, code = inspect.currentframe(), inspect.unwrap(create_agent).__code__
-    while frame and frame.f_code is not code:
-        frame = frame.f_back
-    return (
-        {name: frame.f_locals[name] for name in ("model", "tools", "middleware")} if frame else {}
-    )
-
-
-def cover(host: Host, model: Any, tools: Sequence[Any], others: Sequence[Any]) -> None:
+def cover(host: Host, tools: Sequence[Any], others: Sequence[Any]) -> None:
     """Raise `ValueError` for a policy that would not hold, and hook the `others`' own models."""
     hooks = host.hooks
-    refuse([problem for other in others for problem in _out_of_reach(other)], hooks.waive)
-    if hooks.tool and not any(map(_may_add_tools, others)):
-        _check_names(
-            hooks, [*list(tools), *(t for other in others for t in getattr(other, "tools", ()))]
-        )
+    problems = [problem for other in others for problem in _out_of_reach(other)]
+    refuse([*problems, *_unhooked_classifiers(hooks, others)], hooks.waive)
+    if hooks.tool:
+        _check_names(host, tools, others)
     for other in others if hooks.model else ():
-        if isinstance(other, LLMToolSelectorMiddleware) and other.model is None:
-            other.model = model
-        if _hook_models(other, host):
+        if _hook_models(other) or isinstance(other, LLMToolSelectorMiddleware):
             _skip_when_blocked(other)
 
 
-def _overrides(middleware: Any, *hooks: str) -> Iterator[str]:
-    for name in [prefix + hook for hook in hooks for prefix in ("", "a")]:
-        if getattr(type(middleware), name) is not getattr(AgentMiddleware, name):
-            yield name
+def overrides(middleware: Any, *hooks: str) -> list[str]:
+    """Those of these hooks, and of their async twins, that a middleware has."""
+    kind, names = type(middleware), [prefix + hook for hook in hooks for prefix in ("", "a")]
+    return [name for name in names if getattr(kind, name) is not getattr(AgentMiddleware, name)]
 
 
-def _may_add_tools(middleware: Any) -> bool:
-    return any(_overrides(middleware, "wrap_model_call", "wrap_tool_call"))
+def _check_names(host: Host, tools: Sequence[Any], others: Sequence[Any]) -> None:
+    """Raise `ValueError` if a layer names no tool of this agent, or of another with these hooks."""
+    names: list[str] = []
+    for tool in [*list(tools), *(tool for other in others for tool in getattr(other, "tools", ()))]:
+        is_spec = isinstance(tool, dict)
+        names += (
+            provider_tool_names(tool) if is_spec else [getattr(tool, "name", "") or name_of(tool)]
+        )
+    names += [*shared_by(host.root).names]
+    if not any(overrides(other, "wrap_model_call", "wrap_tool_call") for other in others):
+        spec = AgentSpec(provider_tools=names)  # No middleware can add to them.
+        Runtime(host.hooks, agents={"agent": spec}, host="LangChain", points=POINTS)
+    shared_by(host.hooks).offer(names)
 
 
-def _check_names(hooks: Hooks, tools: Sequence[Any]) -> None:
-    """Raise `ValueError` if a layer names a tool that is none of these, and so guards nothing."""
-    own = [getattr(one, "name", None) or name_of(one) for one in tools if not isinstance(one, dict)]
-    specs = [tool for tool in tools if isinstance(tool, dict)]
-    spec = AgentSpec(
-        tools=[Tool(name, "", {}, Declared()) for name in own],
-        provider_tools=[name for spec in specs for name in provider_tool_names(spec)],
-    )
-    Runtime(hooks, agents={"agent": spec}, host="LangChain", points=POINTS)
+def _unhooked_classifiers(hooks: Hooks, others: Sequence[Any]) -> Iterator[Problem]:
+    """A classifier is no chat model, so a layer that edits requests cannot edit what it is sent."""
+    editors = [layer.name for layer in leaves(hooks.model) if _hides_input(layer)]
+    for other in others if editors else ():
+        holds_one = any(isinstance(value, BaseDecisionModel) for value in vars(other).values())
+        if holds_one or _is(other, "OpenAIModerationMiddleware"):
+            yield Problem(
+                f"{other.name}-skips-hooks",
+                f"{other.name} sends the conversation to a classifier, which would get what "
+                f"{editors[0]} keeps from models. Remove it, or use `judge` or a chat model.",
+            )
+
+
+def _hides_input(layer: Any) -> bool:
+    return "mask" in layer.roles or (layer.name == "redact" and "rewriter" in layer.roles)
 
 
 # Models on the side, such as a summariser's
 
 
-def _hook_models(middleware: Any, host: Host) -> bool:
+def _hook_models(middleware: Any) -> bool:
     """Change its attributes in place, and say whether any holds a model."""
     found = False
     for name, value in list(getattr(middleware, "__dict__", {}).items()):
         if isinstance(value, AgentMiddleware):
-            found |= value is not middleware and _hook_models(value, host)
-        elif isinstance(value, Runnable) and (made := _with_hooks(value, host)) is not None:
+            found |= value is not middleware and _hook_models(value)
+        elif (made := _with_hooks(value)) is not None:
             vars(middleware)[name], found = made, True
     return found
 
 
-def _with_hooks(value: Any, host: Host) -> Any:
+def _with_hooks(value: Any) -> Any:
     """A copy of a model, or of a chain round one, that asks the stack. `None` if it has none."""
     if isinstance(value, BaseChatModel):
-        return hooked_model(unhooked_from(value, host), None)
-    if isinstance(value, list):
-        made = [_with_hooks(item, host) if isinstance(item, Runnable) else None for item in value]
-        return [new or old for new, old in zip(made, value, strict=True)] if any(made) else None
+        return hooked_model(value, None)
+    if type(value) in (list, tuple):
+        made = _changes(enumerate(value))
+        return type(value)(made.get(at, old) for at, old in enumerate(value)) if made else None
+    if type(value) is dict:
+        made = _changes(value.items())
+        return value | made if made else None
     if isinstance(value, Runnable) and isinstance(value, BaseModel):
-        fields = {name: _with_hooks(field, host) for name, field in value}
-        changes = {name: field for name, field in fields.items() if field is not None}
-        return value.model_copy(update=changes) if changes else None
+        made = _changes(value)
+        return value.model_copy(update=made) if made else None
     return None
+
+
+def _changes(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    made = {key: _with_hooks(item) for key, item in items if _may_hold_models(item)}
+    return {key: item for key, item in made.items() if item is not None}
+
+
+def _may_hold_models(value: Any) -> bool:
+    """It looks into no collection in a collection, which may be large, or hold itself."""
+    items = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return any(isinstance(item, Runnable) for item in items)
 
 
 def _skip_when_blocked(middleware: Any) -> None:
     """If its own call is blocked, the agent goes on without it, to be judged by itself."""
-    for name in _overrides(middleware, "before_model", "wrap_model_call"):
+    for name in overrides(middleware, "before_model", "wrap_model_call"):
         if name not in vars(middleware):
             setattr(middleware, name, _skipping(getattr(middleware, name), "wrap" in name))
 
@@ -123,20 +140,13 @@ def _skipping(hook: Callable[..., Any], is_wrapper: bool) -> Callable[..., Any]:
 # deepagents, which builds its sub-agents without the caller's middleware, and keeps them private
 
 
+def is_deepagents(middleware: Any) -> bool:
+    """Whether it is one of deepagents' own."""
+    return type(middleware).__module__.startswith("deepagents.")
+
+
 def _is(middleware: Any, name: str) -> bool:
-    kinds = type(middleware).__mro__
-    return any(k.__name__ == name and k.__module__.startswith("deepagents.") for k in kinds)
-
-
-def move_past_prompts(middlewares: Any, ours: Any) -> Any:
-    """Put ours after deepagents' memory and skills, or no layer would see what they add to the
-    prompt. Give the middleware that has taken its place, if it moved."""
-    adding = ("MemoryMiddleware", "SkillsMiddleware")
-    places = [at for at, other in enumerate(middlewares) if any(_is(other, n) for n in adding)]
-    if not isinstance(middlewares, list) or ours not in middlewares[: max(places, default=0)]:
-        return None
-    middlewares.insert(places[-1], middlewares.pop(at := middlewares.index(ours)))
-    return middlewares[at]
+    return any(kind.__name__ == name for kind in type(middleware).__mro__)
 
 
 def _out_of_reach(middleware: Any) -> Iterator[Problem]:

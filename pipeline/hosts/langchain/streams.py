@@ -179,7 +179,7 @@ class _Inline(BaseCallbackHandler):
     run_inline = True
 
 
-class _Streaming(_Inline):
+class _Streamed:
     """Having the `tap_` methods is what makes a model stream."""
 
     def tap_output_aiter(self, run_id: Any, output: Any) -> Any:
@@ -188,8 +188,12 @@ class _Streaming(_Inline):
     tap_output_iter = tap_output_aiter
 
 
-class Tap(AsyncCallbackHandler):
-    """Hands on the real model's text. Having the `tap_` methods is what makes a model stream."""
+class _Streaming(_Streamed, _Inline):
+    pass
+
+
+class Tap(_Streamed, AsyncCallbackHandler):
+    """Hands on the real model's text."""
 
     raise_error = True
 
@@ -199,11 +203,6 @@ class Tap(AsyncCallbackHandler):
     async def on_llm_new_token(self, token: Any, *, chunk: Any = None, **about: Any) -> None:
         if TAG_NOSTREAM not in (about.get("tags") or ()):
             await self._take(getattr(chunk, "message", None) or AIMessageChunk(content=token))
-
-    def tap_output_aiter(self, run_id: Any, output: Any) -> Any:
-        return output
-
-    tap_output_iter = tap_output_aiter
 
 
 class Telling:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from functools import cache, partial, wraps
 from typing import Any, TypeAlias, cast
 
+import jsonschema  # noqa: F401  # It reads files as it loads, which `langgraph dev` forbids on a loop.
 from attrs import Factory, define, evolve, frozen
 from langchain_core import tools as lc
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import get_all_basemodel_annotations
@@ -33,7 +34,14 @@ from pipeline import (
     ToolResult,
     thaw,
 )
-from pipeline.hosts.langchain.messages import History, as_json, from_result, to_result
+from pipeline.hosts.langchain.messages import (
+    History,
+    as_json,
+    from_result,
+    redacted,
+    reworded,
+    to_result,
+)
 from pipeline.hosts.langchain.pauses import resumable
 from pipeline.hosts.langchain.streams import ToolAudience
 from pipeline.hosts.langchain.turn import Host, Turn, messages_in, runtime_in, turn_for
@@ -140,6 +148,7 @@ class _Attempt:
 
     turn: Turn
     call: dict[str, Any]
+    judged: Any  # The arguments, out of the reach of a middleware that edits them in place.
     returned: list[Any] = Factory(list)
 
 
@@ -158,12 +167,14 @@ async def call_tool(turn: Turn, given: ToolCallRequest, handler: Any) -> Any:
             given.runtime,
             config=config.copy(),
             stream_writer=runtime_in(config).stream_writer,
-            tools=[_checked(other, turn.host) for other in given.runtime.tools],
+            tools=[checked(other, turn.host) for other in given.runtime.tools],
         )
-        checked = tool and _checked(tool, turn.host)
-        return handler(ctx, replace(given, tool_call=call, tool=checked, runtime=runtime))
+        tool = tool and checked(tool, turn.host)
+        return handler(ctx, replace(given, tool_call=call, tool=tool, runtime=runtime))
 
-    return await _through(turn, config, tools, given.tool_call, execute)
+    # A middleware may have put another tool in the place of the one that the call names.
+    asked = given.tool_call | ({"name": given.tool.name} if given.tool else {})
+    return await _through(turn, config, tools, asked, execute)
 
 
 async def _through(
@@ -174,23 +185,24 @@ async def _through(
     by_name, has_layers = {tool.name: tool for tool in tools}, bool(turn.host.hooks.tool)
     history = tuple(History(None, messages_in(config)).messages) if has_layers else ()
     audience = ToolAudience(config, by_name.get(asked.name), asked)
-    redacted: dict[int, str] = {}  # What each exception would say, had it been a result.
+    shown: dict[int, BaseException] = {}  # What to raise in place of each exception.
 
     async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
         args = restored(_arguments(ctx, call, asked), asked.args, given["args"])
-        attempt = _Attempt(turn, {**given, "name": call.name, "args": args})
+        attempt = _Attempt(turn, {**given, "name": call.name, "args": args}, as_json(args))
         token = _attempt.set(attempt)
         try:
             with audience.held() if has_layers else nullcontext():
                 native = await execute(ctx, by_name.get(call.name), attempt.call)
         except Exception as error:
-            redacted[id(error)] = ctx.redacted(ToolResult(str(error))).text
+            shown[id(error)] = reworded(ctx, error)
             raise
         finally:
             _attempt.reset(token)
-        return _read(native, asked.id, attempt.returned)
+        return _read(ctx, _with_messages(native), asked.id, attempt.returned)
 
     async def answer(at: Path) -> Any:
+        await turn.greet(config)
         result, output, untouched = await turn.calls.tool(
             asked,
             real,
@@ -217,11 +229,10 @@ async def _through(
                 call.effects.clear()  # They are in the pause's record, or will be made again.
                 raise
     except BaseException as error:
-        shown = _reworded(error, redacted.get(id(error)))
-        await audience.fail(shown)
-        if shown is error:
+        await audience.fail(told := shown.get(id(error), error))
+        if told is error:
             raise
-        raise shown from None
+        raise told from None
     await audience.end(output)
     # A result that is no error shows by itself that its tool ran.
     succeeded = isinstance(output, ToolMessage) and output.status == "success"
@@ -229,20 +240,18 @@ async def _through(
     return output
 
 
-def _reworded(error: BaseException, text: str | None) -> BaseException:
-    """A middleware further out may show the model what an exception says."""
-    if text is None or text == str(error) or isinstance(error, GraphBubbleUp):
-        return error
-    with suppress(Exception):
-        return type(error)(text)
-    return ToolError(text)
-
-
-def _read(native: Any, id: str, returned: list[Any]) -> tuple[Outcome[ToolResult], Any]:
+def _read(
+    ctx: Context, native: Any, id: str, returned: list[Any]
+) -> tuple[Outcome[ToolResult], Any]:
     """Layers get the data that a tool returned, where LangChain could make only a `str` of it."""
     message = _answer_in(native, id)
+    for other in _messages(native):
+        native = _replaced(native, other, redacted(ctx, other)) if other is not message else native
     if message is None:
         return Success(ToolResult(None)), native
+    if (artifact := redacted(ctx, message).artifact) is not message.artifact:
+        old, message = message, message.model_copy(update={"artifact": artifact})
+        native = _replaced(native, old, message)
     result = from_result(message)
     for value in returned[-1:]:
         if not isinstance(value, str) and message.content == str(value):
@@ -259,16 +268,29 @@ def _listed(output: Any) -> list[Any]:
     return output if isinstance(output, list) else [output]
 
 
+def _with_messages(output: Any) -> Any:
+    """A `Command` may have its messages as dicts or tuples."""
+    if isinstance(output, list):
+        return list(map(_with_messages, output))
+    if not all(isinstance(one, BaseMessage) for one in _messages(output)):
+        messages = convert_to_messages(_messages(output))
+        return replace(output, update={**output.update, "messages": messages})
+    return output
+
+
 def _messages(output: Any) -> list[Any]:
-    if not isinstance(output, Command):
-        return [output]
-    return _listed(output.update.get("messages", [])) if isinstance(output.update, dict) else []
+    """Those in a message, a `Command`, or a list of those."""
+    if isinstance(output, list):
+        return [message for item in output for message in _messages(item)]
+    if isinstance(output, Command) and isinstance(output.update, dict):
+        return _listed(output.update.get("messages", []))
+    return [output] if isinstance(output, BaseMessage) else []
 
 
 def _answer_in(output: Any, id: str) -> ToolMessage | None:
-    """The call's result, in a message, a `Command`, or a list of those."""
-    messages = [message for item in _listed(output) for message in _messages(item)]
-    return next((one for one in messages if getattr(one, "tool_call_id", None) == id), None)
+    return next(
+        (one for one in _messages(output) if getattr(one, "tool_call_id", None) == id), None
+    )
 
 
 def _edited(old: ToolMessage, new: ToolMessage) -> ToolMessage:
@@ -283,8 +305,8 @@ def _edited(old: ToolMessage, new: ToolMessage) -> ToolMessage:
 
 
 def _replaced(output: Any, old: ToolMessage, new: ToolMessage) -> Any:
-    if output is old:
-        return new
+    if output is old or new is old:
+        return new if output is old else output
     if isinstance(output, list):
         return [_replaced(item, old, new) for item in output]
     if isinstance(output, Command) and old in _messages(output):
@@ -301,7 +323,7 @@ def hooked_tool(tool: BaseTool, host: Host) -> BaseTool:
     return hooked(tool, _Hooked, host)
 
 
-def _checked(tool: BaseTool, host: Host) -> BaseTool:
+def checked(tool: BaseTool, host: Host) -> BaseTool:
     """The tool for the middlewares inside ours. If one changes the call, it is judged again."""
     real: BaseTool = unhooked_from(tool, host)
     return hooked(real, _Hooked, None)
@@ -369,8 +391,11 @@ def _split(tool: BaseTool, args: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments that a model gives, and those that LangGraph has injected."""
     if not isinstance(args, dict):
         return {next(iter(tool.args), "input"): args}, {}
-    injected = {*get_all_basemodel_annotations(tool.get_input_schema())} - tool.args.keys()
-    injected |= {name for name, value in args.items() if isinstance(value, ToolRuntime)}
+    injected = {name for name, value in args.items() if isinstance(value, ToolRuntime)}
+    injected |= tool._injected_args_keys
+    if not isinstance(shown := tool.tool_call_schema, dict):
+        every = get_all_basemodel_annotations(tool.get_input_schema())
+        injected |= every.keys() - get_all_basemodel_annotations(shown).keys()
     own = {name: value for name, value in args.items() if name not in injected}
     return own, {name: args[name] for name in args.keys() - own.keys()}
 
@@ -385,13 +410,13 @@ def _is_judged(tool: BaseTool, input: Any) -> bool:
         return host_of(tool) is None
     if not _is_call(input) or tool.name != attempt.call["name"]:
         return False
-    given, judged = input["args"], attempt.call["args"]
-    return given == judged or _split(tool, given)[0] == _split(tool, judged)[0]
+    given, judged = input["args"], attempt.judged
+    return bool(given == judged or as_json(_split(tool, given)[0]) == _split(tool, judged)[0])
 
 
 async def _invoked(tool: BaseTool, input: Any, config: Any, invoke: Any) -> Any:
     config, host, outer = ensure_config(config), host_of(tool), _attempt.get()
-    turn = await turn_for(host, config) if host else cast("_Attempt", outer).turn
+    turn = turn_for(host, config) if host else cast("_Attempt", outer).turn
     args, injected = _split(tool, input["args"] if _is_call(input) else input)
     id = input["id"] if _is_call(input) else None
     given = {"type": "tool_call", "name": tool.name, "args": args, "id": id or _NO_ID}
@@ -402,13 +427,17 @@ async def _invoked(tool: BaseTool, input: Any, config: Any, invoke: Any) -> Any:
             raise Crashed(f"A layer made {tool.name} a call of another tool, which is not here.")
         output = await invoke(ctx, {**call, "args": call["args"] | injected}, config)
         attempt = _attempt.get()
-        returned[:] = [output, *(attempt.returned if attempt else ())]
+        if id is None and isinstance(output, ToolMessage) and attempt and attempt.returned:
+            returned[:] = [output.content, attempt.returned[-1]]
+            is_json = type(returned[1]) in (int, float, bool, type(None))
+            return output.model_copy(update={"artifact": [*returned] if is_json else None})
         return output
 
     output = await _through(turn, config, [tool], given, execute)
     if id or not isinstance(output, ToolMessage):
         return output
-    # With no call's id, LangChain gives the bare value.
-    if returned[1:] and output is returned[0]:
-        return returned[-1]
+    # With no call's id, LangChain gives the bare value. After a pause, the artifact has that.
+    content, value = returned or output.artifact or (None, None)
+    if content == output.content:
+        return value
     return from_result(output).text if output.status == "error" else thaw(from_result(output).value)

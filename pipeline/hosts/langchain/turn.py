@@ -1,57 +1,111 @@
 """One invocation of a graph as one run of ours, and the channel that checkpoints its state."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Annotated, Any, NotRequired, Self
+from typing import Annotated, Any, NotRequired, Self, cast
 
-from attrs import Factory, asdict, define, fields_dict, frozen
+from attrs import Factory, asdict, define, evolve, field, fields_dict, frozen
 from langchain.agents.middleware.types import AgentState, PrivateStateAttr
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import LastValue
+from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import Runtime as GraphRuntime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 from pydantic import SecretStr
 from typing_extensions import TypedDict
 
-from pipeline import Context, Delete, Hooks, Message, Set, Usage
+from pipeline import Add, Context, Delete, Hooks, Message, Set, Usage
+from pipeline.core.layer import only
+from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.storage import Documents, effects_in, packed
-from pipeline.hosts.translation import HostTurn
+from pipeline.hosts.translation import ByIdentity, HostTurn
 from pipeline.runtime import Run, Runtime, Send
-from pipeline.stores import Store
+from pipeline.stores import MemoryStore, Store
 from pipeline.values.effects import TURN, Effect, Scope, scope_of, updated
 from pipeline.values.frozen import EMPTY, thaw
 
 CHANNEL = "hookstack"
 NOTE = "temp:hookstack:"  # What is known of the turn is in the channel too, out of layers' sight.
 POINTS: Any = ("model", "tool")
+_MAX_DROPPED = 10_000
+_ALL: tuple[Scope, ...] = ("app", "user", "session")
 # What LangGraph puts in a node's `configurable`. A middleware's hooks are given no other way to
 # write state without changing what they return, which the middlewares round them would notice.
 _READ, _WRITE, _RUNTIME = "__pregel_read", "__pregel_send", "__pregel_runtime"
 _CHECKPOINTER = "__pregel_checkpointer"
 
 
+def runtime_for(hooks: Hooks, scopes: Collection[Scope] = _ALL) -> Runtime:
+    """The hooks, checked. It raises if a quota would count in any other state than `scopes`."""
+    if not isinstance(hooks, Hooks):
+        raise TypeError(f"Expected Hooks(model=[...], tool=[...]), not a {type(hooks).__name__}.")
+    return Runtime(hooks, host="LangChain", points=POINTS, scopes=scopes)
+
+
 @frozen(eq=False, slots=False)
 class Host:
-    """What `middleware`, `wrap_model` or `wrap_tools` was given."""
+    """What `middleware`, `wrap_model` or `wrap_tools` was given.
+
+    A sub-agent's `hooks` may have more layers than `root`, those of the turn that it is part of.
+    """
 
     runtime: Runtime
     app: str
     store: Store | None
+    root: Hooks = Factory(lambda self: self.hooks, takes_self=True)
+    _checked: set[tuple[Scope, ...]] = field(init=False, factory=lambda: {_ALL})
 
     @property
     def hooks(self) -> Hooks:
         """Its layers."""
         return self.runtime.hooks
 
+    def round(self, inner: Hooks) -> "Host":
+        """The host of a sub-agent that has hooks of its own."""
+        return evolve(self, runtime=runtime_for(self.hooks + inner))
+
+    def require(self, exact: tuple[Scope, ...]) -> None:
+        """Raise if a quota would count in state that is lost, or that two processes overwrite."""
+        if exact not in self._checked:
+            runtime_for(self.hooks, exact)
+            self._checked.add(exact)
+
     @cached_property
-    def without_exact_store(self) -> Runtime:
-        """Raises if a quota would count in state that is lost, or that two processes overwrite."""
-        return Runtime(self.hooks, host="LangChain", points=POINTS, scopes=["session"])
+    def screens(self) -> Runtime:
+        """The layers that can judge an answer again at no cost, and leave a good one as it is."""
+        layers = only(
+            self.hooks.model, lambda one: "redactor" in one.roles or one.name == "guardrail"
+        )
+        return runtime_for(Hooks(model=layers, waive=self.hooks.waive))
+
+
+class Shared:
+    """What all the agents, models and tools that were given one `Hooks` value have in common."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self.memory, self.spelling = MemoryStore(), Spelling(hooks)
+        self.names = frozenset[str]()
+        # By app and thread, what a step has written before it raised, which LangGraph then drops.
+        self.dropped = OrderedDict[tuple[str, str], list[Effect]]()
+
+    def offer(self, names: Collection[str]) -> None:
+        """Take note of some tools, and raise `ValueError` if a layer has misspelt one."""
+        self.names = self.names.union(names)
+        self.spelling.check(self.names)
+
+
+_shared = ByIdentity[Shared]()
+
+
+def shared_by(hooks: Hooks) -> Shared:
+    """It lasts as long as the hooks do."""
+    return _shared.keep(hooks, lambda: Shared(hooks))
 
 
 @define(eq=False)
@@ -61,6 +115,7 @@ class Call:
     turn: "Turn"
     outer: "Call | None"
     effects: list[Effect] = Factory(list)
+    counts: list[Add] = Factory(list)  # What they have added to in a store.
     is_tool: bool = False
     has_agent: bool = False  # An agent has run inside it, as part of the same turn.
 
@@ -76,7 +131,7 @@ def _under_way() -> Iterator[Call]:
 
 
 def _tool_call_of(host: Host) -> Call | None:
-    own = (call for call in _under_way() if call.turn.host.hooks is host.hooks)
+    own = (call for call in _under_way() if call.turn.host.root is host.root)
     return next((call for call in own if call.is_tool), None)
 
 
@@ -88,9 +143,11 @@ class Turn:
 
     def __init__(self, host: Host, config: RunnableConfig, kept: Mapping[str, Any] | None) -> None:
         self.host, self.caller = host, _tool_call_of(host)
-        self._has_channel, kept = kept is not None, kept or EMPTY
+        self.has_channel, kept = kept is not None, kept or EMPTY
         self._noted = {k.removeprefix(NOTE): v for k, v in kept.items() if k.startswith(NOTE)}
         self.unsent: list[Effect] = []
+        # While other middlewares are inside ours, the texts that have left the `model` stack.
+        self.said: list[str] | None = None
         self._stored: Sequence[Scope] = ()
         self._caught_up: asyncio.Future[None] | None = None
         notes = thaw(self._noted)
@@ -107,12 +164,17 @@ class Turn:
         user_id = notes.setdefault("user", _user_id(config))
         thread = config.get("configurable", {}).get("thread_id")
         services: Any = host.store or (None if graph_store is None else _documents(graph_store))
-        if host.store is None and not isinstance(graph_store, InMemoryStore):
-            host.without_exact_store  # noqa: B018
         if services is not None:
             self._stored = ["app", "user"] if user_id else ["app"]
-        if thread is not None and not self._has_channel:
-            self._stored = ["app", "user", "session"]
+        exact = _ALL if host.store or isinstance(graph_store, InMemoryStore) else _ALL[2:]
+        if thread is not None and not (self.has_channel and _keeps_its_state(config)):
+            self._stored, exact = (_ALL, _ALL) if host.store else (self._stored, exact[:-1])
+        host.require(exact)
+        if thread is not None and (dropped := shared_by(host.hooks).dropped):
+            lost = dropped.pop((host.app, str(thread)), [])
+            self.unsent += [one for one in lost if _outlasts_turn(one.key, user_id)]
+            lost.clear()
+            state = dict(updated(state, self.unsent))
         usage = {name: notes.get(name, 0) for name in fields_dict(Usage)}
         saved = {"usage": usage, "refusals": notes.get("refusals", ())}
         return host.runtime.begin(
@@ -129,25 +191,39 @@ class Turn:
 
     def _wrote(self, effects: Sequence[Effect]) -> None:
         call = next((call for call in _under_way() if call.turn.run is self.run), None)
-        (call.effects if call else self.unsent).extend(
-            effect
-            for effect in effects
-            if scope_of(effect.key) not in self._stored or effect.key.startswith(TURN)
-        )
+        for effect in effects:
+            if scope_of(effect.key) not in self._stored or effect.key.startswith(TURN):
+                (call.effects if call else self.unsent).append(effect)
+            elif call and isinstance(effect, Add):
+                call.counts.append(effect)
 
-    def first_state(self, config: RunnableConfig) -> list[Effect]:
-        """What sets the caller's `hook_state`."""
-        state = None if self.caller else _given(config, "hook_state")
-        return [Set(key, value) for key, value in (state or {}).items()]
+    def first_state(self, config: RunnableConfig) -> Mapping[str, Any]:
+        """The caller's `hook_state`, unless another user has resumed the turn."""
+        is_own = not self.caller and _user_id(config) in ("", self.run.key.user_id)
+        return (is_own and _given(config, "hook_state")) or EMPTY
 
-    async def catch_up(self, config: RunnableConfig) -> None:
-        """Read the writes of the calls that ended before a pause. LangGraph applies them only once
-        their whole step is done, but a quota must count them now."""
-        if self._has_channel and not self.caller:
+    async def greet(self, config: RunnableConfig) -> None:
+        """Set that state, once in each invocation."""
+        state, invocation = self.first_state(config), _invocation(config)
+        if state and self.run.id not in invocation:
+            await self.run.apply(*map(Set, state, state.values()))
+            invocation[self.run.id] = True
+
+    async def catch_up(
+        self, config: RunnableConfig, effects: Sequence[Effect], saved: Mapping[str, Any]
+    ) -> None:
+        """Go on from a pause, given a call's `effects` and the run as it was `saved` then."""
+        if not (self.has_channel or self.caller):  # Only the pause knows of the turn.
+            self.run.id, state = saved["id"], saved["state"]
+            effects = [Set(key, state[key]) for key in state.keys() - self.run.local.keys()]
+        elif not self.caller:
             self._caught_up = self._caught_up or asyncio.ensure_future(self._read_writes(config))
             await asyncio.shield(self._caught_up)
+        await self.run.apply(*effects)
 
     async def _read_writes(self, config: RunnableConfig) -> None:
+        """Those of the calls that ended before the pause. LangGraph applies them only once their
+        whole step is done, but a quota must count them now."""
         info = runtime_in(config).execution_info
         assert info is not None
         step = {
@@ -171,11 +247,13 @@ class Turn:
         message: Message | None,
         send: Send | None = None,
         aside: bool = False,
+        layers: Runtime | None = None,
     ) -> Context:
-        """The context for one call."""
-        runtime = runtime_in(config)
+        """The context for one call, through the host's stacks or else these `layers`."""
+        runtime, [stacks] = runtime_in(config), (layers or self.host.runtime).stacks.values()
+        name = config.get("metadata", {}).get("lc_agent_name")
         return self.run.context(
-            agent=config.get("metadata", {}).get("lc_agent_name") or "agent",
+            agent=stacks.named(name) if name else stacks,
             host=runtime,
             deps=runtime.context,
             send=send,
@@ -190,6 +268,13 @@ class Turn:
         token = _current.set(call)
         try:
             yield call
+        except Exception as error:
+            if self.has_channel and not isinstance(error, GraphBubbleUp) and not self.run.anonymous:
+                dropped = shared_by(self.host.hooks).dropped
+                dropped[self.host.app, self.run.key.session_id] = self.unsent
+                if len(dropped) > _MAX_DROPPED:
+                    dropped.popitem(last=False)
+            raise
         finally:
             _current.reset(token)
             (self.caller.effects if self.caller else self.unsent).extend(call.effects)
@@ -203,8 +288,9 @@ class Turn:
             notes |= {name: value for name, value in known.items() if value}
         changes: list[Effect] = [Delete(NOTE + key) for key in self._noted if key not in notes]
         changes += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
-        effects, self.unsent = [*self.unsent, *changes], []
-        if not self._has_channel or all(one.key == NOTE + unless_only for one in effects):
+        effects = [*self.unsent, *changes]
+        self.unsent.clear()
+        if not self.has_channel or all(one.key == NOTE + unless_only for one in effects):
             return {}
         self._noted = notes
         return {CHANNEL: _sealed(_Live(self.host, self, effects))}
@@ -218,11 +304,16 @@ class Turn:
 def begin(host: Host, config: RunnableConfig, state: Mapping[str, Any]) -> Turn:
     """The turn of a new invocation, in which only the session's keys are left."""
     before = _state(state[CHANNEL])
-    lasting = ("session",) if _user_id(config) else ("session", "user")
-    over = [key for key in before if scope_of(key) not in lasting or key.startswith(TURN)]
+    user_id = _user_id(config)
+    over = [key for key in before if not _outlasts_turn(key, user_id)]
     turn = Turn(host, config, {key: before[key] for key in before.keys() - over})
     turn.unsent += map(Delete, over)
     return turn
+
+
+def _outlasts_turn(key: str, user_id: str) -> bool:
+    lasting = ("session",) if user_id else ("session", "user")
+    return scope_of(key) in lasting and not key.startswith(TURN)
 
 
 def turn_in_channel(config: RunnableConfig) -> Turn | None:
@@ -237,19 +328,22 @@ def turn_in_channel(config: RunnableConfig) -> Turn | None:
     return live.turn
 
 
-async def turn_for(host: Host, config: RunnableConfig) -> Turn:
+def turn_for(host: Host, config: RunnableConfig) -> Turn:
     """The turn for a wrapped model or tool, whichever graph calls it, or none."""
     turn = turn_in_channel(config)
     if turn and turn.host.hooks is host.hooks:
         return turn
-    # A graph makes this function anew for each invocation, and drops it at the end.
-    invocation = vars(runtime_in(config).stream_writer) if _in_graph(config) else {}
-    turns = invocation.setdefault("hookstack_turns", {})
-    key = host, _tool_call_of(host)
-    if key not in turns:
-        turns[key] = Turn(host, config, None)
-        await turns[key].run.apply(*turns[key].first_state(config))
-    return turns[key]  # type: ignore[no-any-return]
+    invocation, key = _invocation(config), (host, _tool_call_of(host))
+    if key not in invocation:
+        invocation[key] = Turn(host, config, None)
+    return cast("Turn", invocation[key])
+
+
+def _invocation(config: RunnableConfig) -> dict[Any, Any]:
+    """A graph makes its writer anew for each invocation, and drops it at the end."""
+    if _READ not in config.get("configurable", {}):
+        return {}
+    return cast("dict[Any, Any]", vars(runtime_in(config).stream_writer).setdefault(CHANNEL, {}))
 
 
 def can_resume(config: RunnableConfig) -> bool:
@@ -257,9 +351,10 @@ def can_resume(config: RunnableConfig) -> bool:
     return config.get("configurable", {}).get(_CHECKPOINTER) is not None
 
 
-def _in_graph(config: RunnableConfig) -> bool:
-    """Whether this is the config of a node, or of a call that one makes."""
-    return _READ in config.get("configurable", {})
+def _keeps_its_state(config: RunnableConfig) -> bool:
+    """Whether the graph's state outlasts this invocation. A subgraph's is under its task's id."""
+    info = runtime_in(config).execution_info
+    return can_resume(config) and not (info and ":" in info.checkpoint_ns.rpartition("|")[0])
 
 
 def messages_in(config: RunnableConfig) -> Sequence[Any]:
@@ -366,5 +461,5 @@ class _Channel(LastValue[Any]):
 
 def state_schema(host: Host) -> Any:
     """The state of an agent with this host's middleware."""
-    field = NotRequired[Annotated[Any, PrivateStateAttr, _Channel(host)]]
-    return TypedDict("HookState", {**AgentState.__annotations__, CHANNEL: field})  # type: ignore[operator]
+    channel = NotRequired[Annotated[Any, PrivateStateAttr, _Channel(host)]]
+    return TypedDict("HookState", {**AgentState.__annotations__, CHANNEL: channel})  # type: ignore[operator]

@@ -13,7 +13,7 @@ pytest.importorskip("langchain")
 from attrs import evolve
 from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_stream_writer
@@ -75,6 +75,19 @@ def delegating() -> str:
     return inner.invoke(saying("find"))["messages"][-1].text
 
 
+@tool("look_up")
+def commanding_loosely(runtime: ToolRuntime) -> Command:
+    """Find the contact, and answer with messages as dicts."""
+    found = {"role": "tool", "content": f"Found {ADDRESS}.", "tool_call_id": runtime.tool_call_id}
+    return Command(update={"messages": [found, {"role": "user", "content": f"Use {ADDRESS}."}]})
+
+
+@tool("look_up", response_format="content_and_artifact")
+def counting_contacts() -> tuple:
+    """Count the contacts."""
+    return "Found one.", {"email": ADDRESS}
+
+
 class Listening(BaseCallbackHandler):
     def __init__(self):
         self.heard = []
@@ -117,6 +130,15 @@ async def test_no_stream_shows_what_a_layer_removed(watch, finder):
     shown = repr(await watch(agent_for(script, REDACTING, [finder], checkpointer=InMemorySaver())))
     assert "bob@" not in shown and "mple.com" not in shown
     assert "Found [EMAIL REDACTED]." in shown and "Write to [EMAIL REDACTED] now." in shown
+
+
+@pytest.mark.parametrize(
+    "finder", [commanding_loosely, counting_contacts], ids=lambda it: it.func.__name__
+)
+async def test_what_a_tool_gives_beside_its_result_is_redacted(finder):
+    agent = agent_for(Script(ToolCall("look_up"), "ok"), Hooks(tool=[redact()]), [finder])
+    shown = repr(await all_modes(agent))
+    assert ADDRESS not in shown and "[EMAIL REDACTED]" in shown
 
 
 async def test_no_stream_shows_private_state():
@@ -292,6 +314,19 @@ def test_layers_get_data_where_langchain_makes_a_string(value):
     hooks = Hooks(tool=[after(lambda ctx, result: seen.append(result.value) or result)])
     state = agent_for(Script(ToolCall("book"), "ok"), hooks, [book]).invoke(saying("hi"))
     assert seen == [{"day": "2030-01-02"}] and state["messages"][2].content == str(value)
+
+
+def test_a_structured_answer_that_does_not_fit_is_redacted():
+    script = Script(*[ToolCall("Booking", {"day": day}) for day in (ADDRESS, "2030-01-02")])
+    state = agent_for(script, REDACTING, response_format=Booking).invoke(saying("hi"))
+    assert state["structured_response"].day.year == 2030 and ADDRESS not in repr(state)
+
+
+def test_an_edited_message_keeps_its_role(seen):
+    said = [{"role": "developer", "content": ADDRESS}, ChatMessage(ADDRESS, role="assistant"), "hi"]
+    agent_for(Script("ok"), mask()).invoke({"messages": said})
+    assert [one.type for one in seen[0]] == ["system", "ai", "human"]
+    assert "developer" in repr(seen[0][0]) and ADDRESS not in repr(seen)
 
 
 def test_dropping_a_texts_provider_data_is_an_edit(seen):

@@ -11,9 +11,10 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, interrupt
 from pydantic import ValidationError
 
-from middlewares import approval, budget
+from middlewares import approval, authorize, budget
 from pipeline import Hooks, LimitExceeded, Paused, Set, ToolCall
 from pipeline.hosts.langchain import middleware
+from pipeline.stores import MemoryStore
 from pipeline.testing import clock
 from tests.pipeline.hosts.on_langchain import MODES, ScriptedChat, agent_for, saying
 from tests.pipeline.hosts.script import Script
@@ -40,8 +41,11 @@ def agent(paid):
         paid.append(interrupt("Which account?") if to == "unsure" else to)
         return "paid"
 
-    def agent(*answers, hooks=ASK, outside=()):
-        model, layers = ScriptedChat(script=Script(*answers)), [*outside, middleware(hooks)]
+    def agent(*answers, hooks=ASK, outside=(), store=None):
+        model, layers = (
+            ScriptedChat(script=Script(*answers)),
+            [*outside, middleware(hooks, store=store)],
+        )
         return create_agent(model, [pay], middleware=layers, checkpointer=saver)
 
     return agent
@@ -109,6 +113,23 @@ def test_a_quota_counts_calls_that_are_approved_one_at_a_time(agent, paid):
     with pytest.raises(LimitExceeded):
         resume(agent("done", hooks=hooks), {second.id: YES})
     assert len(paid) == 1
+
+
+def test_a_call_that_interrupts_is_counted_once_in_a_store(agent, paid):
+    options = {"hooks": Hooks(tool=[budget(calls=1, per="app")]), "store": MemoryStore()}
+    agent(ToolCall("pay", {"to": "unsure"}), **options).invoke(saying("hi"), THREAD)
+    resume(agent("done", **options), "savings")
+    assert paid == ["savings"]
+
+
+@pytest.mark.parametrize(("by", "expected"), [("ann", []), ("reviewer", ["ann"])])
+def test_a_resume_sets_the_state_of_its_own_user_alone(agent, paid, by, expected):
+    hooks = Hooks(tool=[authorize({"pay": ["admin"]})]) + ASK
+    admin = {"user_id": "ann", "hook_state": {"user:role": "admin"}}
+    agent(PAY, hooks=hooks).invoke(saying("hi"), THREAD, context=admin)
+    guest = {"user_id": by, "hook_state": {"user:role": "guest"}}
+    agent("done", hooks=hooks).invoke(Command(resume=YES), THREAD, context=guest)
+    assert paid == expected
 
 
 def test_with_no_checkpointer_a_pause_is_raised():

@@ -1,0 +1,241 @@
+"""Our middleware, in parts that each take their own place among an agent's other middlewares.
+
+The stacks always run on an event loop. Under `invoke`, the real call takes a thread.
+"""
+
+import ctypes
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+from langchain_core.language_models import BaseChatModel
+from langchain_core.tools import BaseTool
+from langgraph.config import get_config
+from langgraph.errors import GraphBubbleUp
+
+from pipeline import Context, HookError, ModelError
+from pipeline.hosts.langchain.chat import SideCallBlocked, hooked_model
+from pipeline.hosts.langchain.model import call_model, is_unjudged, refused, second_look
+from pipeline.hosts.langchain.reach import cover, delegating_tools, is_deepagents, overrides
+from pipeline.hosts.langchain.tools import call_tool, checked
+from pipeline.hosts.langchain.turn import Host, Turn, begin, state_schema, turn_for
+from pipeline.runtime import on_thread, run_blocking
+
+
+class _Part(AgentMiddleware[Any, Any, Any]):
+    host: Host
+
+    def __init__(self, whole: "Middleware") -> None:
+        self.whole, self.host = whole, whole.host
+
+    @property
+    def name(self) -> str:
+        return "hookstack" + type(self).__name__.lower()
+
+
+class _Start(_Part):
+    """Begins the turn."""
+
+    name = "hookstack"
+
+    @property
+    def state_schema(self) -> Any:  # type: ignore[override]
+        return state_schema(self.host)
+
+    def before_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
+        turn = begin(self.host, get_config(), state)
+        if turn.first_state(get_config()):
+            run_blocking(turn.greet(get_config()))
+        return turn.update()
+
+    async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
+        turn = begin(self.host, get_config(), state)
+        await turn.greet(get_config())
+        return turn.update()
+
+
+class _Lend(_Part):
+    """Gives the middlewares inside it a `request.model` that asks the stack if they call it."""
+
+    def wrap_model_call(self, request: Any, handler: Any) -> Any:
+        try:
+            return handler(_with_hooked_model(request))
+        except SideCallBlocked as block:
+            return refused(str(block))
+
+    async def awrap_model_call(self, request: Any, handler: Any) -> Any:
+        try:
+            return await handler(_with_hooked_model(request))
+        except SideCallBlocked as block:
+            return refused(str(block))
+
+
+def _with_hooked_model(request: Any) -> Any:
+    is_chat = isinstance(request.model, BaseChatModel)
+    return request.override(model=hooked_model(request.model, None)) if is_chat else request
+
+
+class _Answers(_Part):
+    """Judges an answer that a middleware inside it has made up or rewritten."""
+
+    def wrap_model_call(self, request: Any, handler: Any) -> Any:
+        with self._watching() as turn:
+            response = handler(request)
+        if is_unjudged(turn, response):
+            return run_blocking(second_look(turn, request, response))
+        return response
+
+    async def awrap_model_call(self, request: Any, handler: Any) -> Any:
+        with self._watching() as turn:
+            response = await handler(request)
+        if is_unjudged(turn, response):
+            return await second_look(turn, request, response)
+        return response
+
+    @contextmanager
+    def _watching(self) -> Iterator[Turn]:
+        turn = turn_for(self.host, get_config())
+        turn.said = []
+        try:
+            yield turn
+        except _Ending as ending:
+            [failure] = ending.args
+            raise failure from failure.__cause__
+
+
+class _Ending(GraphBubbleUp):
+    """Takes a failure that ends the turn out to `_Answers`, past middlewares that would retry."""
+
+
+class _Model(_Part):
+    """Runs the `model` stack."""
+
+    def wrap_model_call(self, request: Any, handler: Any) -> Any:
+        return run_blocking(self._ask(request, _threaded(handler)))
+
+    async def awrap_model_call(self, request: Any, handler: Any) -> Any:
+        return await self._ask(request, lambda ctx, request: handler(request))
+
+    async def _ask(self, request: Any, handler: Any) -> Any:
+        turn = turn_for(self.host, get_config())
+        try:
+            return await call_model(turn, request, handler)
+        except HookError as failure:
+            if turn.said is None or isinstance(failure, ModelError):
+                raise
+            raise _Ending(failure) from None
+
+
+class _Tool(_Part):
+    """Runs the `tool` stack."""
+
+    def wrap_tool_call(self, request: Any, handler: Any) -> Any:
+        return run_blocking(self._call(request, _threaded(handler)))
+
+    async def awrap_tool_call(self, request: Any, handler: Any) -> Any:
+        return await self._call(request, lambda ctx, request: handler(request))
+
+    async def _call(self, request: Any, handler: Any) -> Any:
+        def reached(tool: Any) -> Any:
+            func = getattr(tool, "func", None)
+            is_delegating = func is not None and func in delegating
+            return tool.model_copy(update=delegating[func]) if is_delegating else tool
+
+        if delegating := self.whole.delegating:
+            runtime = replace(request.runtime, tools=list(map(reached, request.runtime.tools)))
+            request = replace(request, tool=reached(request.tool), runtime=runtime)
+        return await call_tool(turn_for(self.host, get_config()), request, handler)
+
+
+class _Check(_Part):
+    """Has a tool judged, if a middleware outside it has put that in the place of another."""
+
+    def wrap_tool_call(self, request: Any, handler: Any) -> Any:
+        return handler(replace(request, tool=request.tool and checked(request.tool, self.host)))
+
+    async def awrap_tool_call(self, request: Any, handler: Any) -> Any:
+        return await self.wrap_tool_call(request, handler)
+
+
+def _threaded(handler: Callable[[Any], Any]) -> Callable[[Context, Any], Awaitable[Any]]:
+    return lambda ctx, request: on_thread(lambda _: handler(request), ctx)
+
+
+class Middleware(_Start, _Model, _Tool):
+    """What `middleware` gives. In an agent that has no others, it stays in one piece."""
+
+    def __init__(self, host: Host) -> None:
+        self.whole, self.host = self, host
+        # By the function of a tool that starts sub-agents, one whose sub-agents have the hooks.
+        self.delegating = WeakKeyDictionary[Any, Any]()
+
+    @property
+    def tools(self) -> Sequence[BaseTool]:  # type: ignore[override]
+        """None. `create_agent` reads this as it starts, which is when we can look at the rest."""
+        frame, hooks = _create_agent_frame(), self.host.hooks
+        if frame is None or not (hooks.model or hooks.tool):
+            return ()
+        tools, listed = frame.f_locals["tools"] or (), list(frame.f_locals["middleware"])
+        others = [other for other in listed if not isinstance(other, _Part)]
+        cover(self.host, tools, others)
+        for tool, reached in delegating_tools(others, self._added_to):
+            self.delegating[tool.func] = {"func": reached.func, "coroutine": reached.coroutine}
+        if others and self in listed:
+            at = listed.index(self)
+            _set_local(frame, "middleware", self._arranged(listed[:at], listed[at + 1 :]))
+        return ()
+
+    def _arranged(self, before: list[Any], after: list[Any]) -> list[Any]:
+        """The stack for models goes innermost, where each request is the real one. That for tools
+        stays outside any later middleware that might run a call in its own way."""
+        hooks = self.host.hooks
+        first: list[type[_Part]] = [_Start]
+        here: list[type[_Part]] = []
+        last: list[type[_Part]] = [_Model]
+        if hooks.model and any(overrides(other, "wrap_model_call") for other in before + after):
+            first.append(_Lend)
+        if hooks.model and any(overrides(other, "wrap_model_call") for other in after):
+            here.append(_Answers)
+        if hooks.tool and any(map(_may_run_tools, after)):
+            here.append(_Tool)
+        last.append(_Check if _Tool in here else _Tool)
+        start, middle, end = ([part(self) for part in parts] for parts in (first, here, last))
+        return [*start, *before, *middle, *after, *end]
+
+    def _added_to(self, others: Sequence[Any]) -> list[Any]:
+        """A sub-agent's middlewares, with these hooks outside any that it has of its own."""
+        own = next((other for other in others if isinstance(other, Middleware)), None)
+        if own is None:
+            return [*others, self]
+        is_same = own.host.hooks is self.host.hooks
+        joined = self if is_same else Middleware(self.host.round(own.host.hooks))
+        return [joined if other is own else other for other in others]
+
+
+def _may_run_tools(middleware: Any) -> bool:
+    is_known = isinstance(middleware, HumanInTheLoopMiddleware) or is_deepagents(middleware)
+    return bool(overrides(middleware, "wrap_tool_call")) and not is_known
+
+
+# `create_agent` shows a middleware none of its arguments, and has no way to ask for a place.
+
+
+def _create_agent_frame() -> FrameType | None:
+    frame, code = inspect.currentframe(), inspect.unwrap(create_agent).__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
+def _set_local(frame: FrameType, name: str, value: object) -> None:
+    """Give it another list, as the caller's is not ours to change, and may be a tuple."""
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # Before then, `f_locals` was a copy.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
