@@ -269,19 +269,20 @@ class HookedSummarizer(BaseEventsSummarizer):
 
 def _options(value: Any) -> Any:
     """The JSON in a model's fields, less its secrets. LiteLLM keeps options in a private one."""
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return list(map(_options, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(_options, value), key=str)
     if isinstance(value, BaseModel):
-        fields = {name: getattr(value, name) for name in type(value).model_fields}
-        value = {**fields, **(value.model_extra or {}), **getattr(value, "_additional_args", {})}
+        fields = {name: vars(value)[name] for name in type(value).model_fields}
+        private = (value.__pydantic_private__ or {}).get("_additional_args", {})
+        value = {**fields, **(value.model_extra or {}), **private}
     if isinstance(value, dict):
-        own = {name: item for name, item in value.items() if not _SECRET.search(str(name))}
-        options = {str(name): _options(item) for name, item in own.items()}
-        return {name: item for name, item in options.items() if item is not None}
-    if isinstance(value, list | tuple | set | frozenset):
-        items = list(map(_options, value))
-        return items if isinstance(value, list | tuple) else sorted(items, key=str)
-    if isinstance(value, Enum):
-        return _options(value.value)
-    return value if isinstance(value, str | int | float) else None
+        options = {str(name): _options(item) for name, item in value.items() if item is not None}
+        return {name: item for name, item in options.items() if not _SECRET.search(name)}
+    return value.name if isinstance(value, Enum) else None
 
 
 def _about(model: BaseLlm, request: LlmRequest) -> ModelInfo:

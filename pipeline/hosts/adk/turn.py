@@ -113,11 +113,8 @@ class AdkTurn:
     """
 
     def __init__(self, invocation: InvocationContext, hooked: Hooked) -> None:
-        self.id, self.events, self.first = (
-            invocation.invocation_id,
-            invocation.session.events,
-            hooked,
-        )
+        self.id, self.events = invocation.invocation_id, invocation.session.events
+        self.first = hooked
         self.state = SessionState(invocation, hooked.store, lambda: under_way().adk)
         self.asked: dict[tuple[str, str], Asked] = {}  # By session and agent.
         # By session and call: the event that made it, and the questions from inside it.
@@ -216,13 +213,15 @@ class AdkTurn:
         """An agent's events, with the layers' writes and pauses on them."""
         if hooked.store is None and not isinstance(self.state.service, InMemorySessionService):
             hooked.for_many_workers  # noqa: B018
-        about = {
-            "invocation_id": invocation.invocation_id,
-            "author": agent.name,
-            "branch": invocation.branch,
-        }
         if (refusal := self.host.refusal) is not None:  # Its instruction may need what was refused.
-            events = _only(Event.model_validate(about | self.refusing(agent, refusal)))
+            events = _only(
+                Event(
+                    invocation_id=invocation.invocation_id,
+                    author=agent.name,
+                    branch=invocation.branch,
+                    **self.refusing(agent, refusal),
+                )
+            )
         is_own = self.owns(invocation)
         if is_own:
             self._author = agent.name  # ADK gives the next message to the author of the last event.
@@ -250,15 +249,11 @@ class AdkTurn:
     ) -> AsyncGenerator[Event, None]:
         """ADK asks only once about a call, and takes an agent that asks nothing to be done."""
         session, has_asked = invocation.session, False
-
-        def is_waiting() -> bool:
-            return self.is_waiting(session, agent.name)
-
         async with aclosing(events):
             if self._resumed:
                 confirmations.take_answers(session.events, self.host.run.waiting.values())
             async for event in events:
-                if not (event.actions.end_of_agent and is_waiting()):
+                if not (event.actions.end_of_agent and self.is_waiting(session, agent.name)):
                     yield event
                 has_asked |= bool(event.long_running_tool_ids)
                 for asking in self._asking_again(event, invocation, agent):
