@@ -63,9 +63,9 @@ class Documents(NoServices):
             owners["user"] = json.dumps([key.app, key.user_id])
         with self._lock:
             documents = [self._get(*place) for place in owners.items()]
-            before = {k: v for it in documents if it for k, v in _current(it)["state"].items()}
+            before = {k: v for one in documents if one for k, v in _current(one)["state"].items()}
             state = updated(freeze(before), effects)
             for scope in {scope_of(effect.key) for effect in effects}:
-                own = {name: thaw(it) for name, it in state.items() if scope_of(name) == scope}
+                own = {name: thaw(one) for name, one in state.items() if scope_of(name) == scope}
                 self._put(scope, owners[scope], {"version": VERSION, "state": own})
         return state

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from attrs import Factory, define, evolve, frozen
+from pydantic_core import to_jsonable_python
 from returns.result import Failure, Success
 
 from pipeline import (
@@ -302,8 +303,13 @@ class Originals(Generic[T]):
     ) -> list[T]:
         """The host's form of these messages. Only the new and the edited go through `write`."""
         return [
-            it for message in messages for it in self._sources.get(id(message)) or write(message)
+            one for message in messages for one in self._sources.get(id(message)) or write(message)
         ]
+
+
+def as_json(value: Any) -> Any:
+    """JSON data for anything at all, as hosts allow live objects in most places."""
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
 
 
 def restored(edited: Any, seen: Any, original: Any) -> Any:
@@ -314,14 +320,14 @@ def restored(edited: Any, seen: Any, original: Any) -> Any:
     if edited == seen:
         return original
     values = edited, seen, original
-    if all(isinstance(it, dict) for it in values):
+    if all(isinstance(one, dict) for one in values):
         return {
             key: restored(item, seen[key], original[key])
             if key in seen and key in original
             else thaw(item)
             for key, item in edited.items()
         }
-    if all(isinstance(it, list) and len(it) == len(edited) for it in values):
+    if all(isinstance(one, list) and len(one) == len(edited) for one in values):
         return list(map(restored, *values))
     return thaw(edited)
 

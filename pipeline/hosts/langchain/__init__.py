@@ -18,8 +18,8 @@ from langchain_core.tools import tool as create_tool
 
 from pipeline.hosts.langchain.agent import Middleware
 from pipeline.hosts.langchain.chat import hooked_model
+from pipeline.hosts.langchain.host import Host, runtime_for, shared_by
 from pipeline.hosts.langchain.tools import hooked_tool
-from pipeline.hosts.langchain.turn import Host, runtime_for, shared_by
 from pipeline.hosts.langchain.views import unhooked_from
 
 __all__ = ["middleware", "wrap_model", "wrap_tools"]

@@ -22,10 +22,11 @@ from langgraph.errors import GraphBubbleUp
 
 from pipeline import Context, HookError, ModelError
 from pipeline.hosts.langchain.chat import SideCallBlocked, hooked_model
+from pipeline.hosts.langchain.host import Host
 from pipeline.hosts.langchain.model import call_model, is_unjudged, refused, second_look
 from pipeline.hosts.langchain.reach import cover, delegating_tools, is_deepagents, overrides
 from pipeline.hosts.langchain.tools import call_tool, checked
-from pipeline.hosts.langchain.turn import Host, Turn, begin, state_schema, turn_for
+from pipeline.hosts.langchain.turn import Turn, begin, state_schema, turn_for
 from pipeline.runtime import on_thread, run_blocking
 
 

@@ -19,11 +19,12 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.utils.uuid import uuid7
 
 from pipeline import Context, thaw
+from pipeline.hosts.langchain.host import Host
 from pipeline.hosts.langchain.messages import History, from_message, to_message
 from pipeline.hosts.langchain.model import Request, Response, being_asked, respond
 from pipeline.hosts.langchain.streams import Tap, Telling
 from pipeline.hosts.langchain.tools import described
-from pipeline.hosts.langchain.turn import Host, messages_in, turn_for, turn_in_channel
+from pipeline.hosts.langchain.turn import messages_in, turn_for, turn_in_channel
 from pipeline.hosts.langchain.views import hooked, host_of, unhooked
 from pipeline.hosts.streams import Emit, blocking, relayed
 from pipeline.runtime import on_thread, run_blocking

@@ -10,15 +10,15 @@ from typing import Any
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
+    ChatMessage,
     HumanMessage,
     SystemMessage,
     ToolMessage,
 )
 from langgraph.errors import GraphBubbleUp
-from pydantic_core import to_jsonable_python
 
 from pipeline import Context
-from pipeline.hosts.translation import Originals, answered, without_refusals
+from pipeline.hosts.translation import Originals, answered, as_json, without_refusals
 from pipeline.values.frozen import EMPTY, as_text, thaw
 from pipeline.values.ids import new_id
 from pipeline.values.messages import (
@@ -41,11 +41,6 @@ _SUMMARY = {"hookstack": {"summary": True}}
 _ECHOES = {"parsed", "tool_calls", "function_call", "logprobs", "message", "reasoning_content"}
 # The kinds of block that repeat a call, and where each has its arguments.
 _CALL_BLOCKS = {"tool_use": "input", "tool_call": "args", "function_call": "arguments"}
-
-
-def as_json(value: Any) -> Any:
-    """JSON data for anything at all, as LangChain allows live objects in most places."""
-    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
 
 
 def _kept(data: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -129,13 +124,18 @@ def from_message(message: BaseMessage) -> Message:
     return Message(role, [*parts, *calls], provider=provider)
 
 
-def _role(message: BaseMessage | None) -> str:
+def _role(message: BaseMessage) -> str:
     """A `ChatMessage` has a role in place of a type."""
-    return "system" if isinstance(message, SystemMessage) else getattr(message, "role", "")
+    return message.role if isinstance(message, ChatMessage) else message.type
 
 
-def _instructs(message: BaseMessage | None) -> bool:
+def _instructs(message: BaseMessage) -> bool:
     return _role(message) in ("system", "developer")
+
+
+def _media_in(message: BaseMessage) -> list[Any]:
+    blocks = [] if isinstance(message.content, str) else message.content
+    return [one for one in blocks if isinstance(one, dict) and one.get("type") != "text"]
 
 
 def _is_call(block: Any) -> bool:
@@ -277,10 +277,20 @@ class History:
 
     def __init__(self, system: SystemMessage | None, messages: Sequence[BaseMessage]) -> None:
         self._given = {"system_message": system, "messages": messages}
-        self._systems: list[Any] = list(filter(_instructs, (system, *messages)))
+        self._all = [system, *messages] if system else messages
+        self._systems = list(filter(_instructs, self._all))
         self._originals = Originals(_read(one for one in messages if not _instructs(one)))
         self.instructions = "\n\n".join(one.text for one in self._systems)
         self.messages = list(answered(without_refusals(self._originals.messages, _forgettable)))
+
+    @property
+    def unshown(self) -> list[Any]:
+        """What our form leaves out and a model reads: who speaks, and where it is instructed."""
+        return [
+            [at, _role(one), one.name, as_json(_media_in(one)) if _instructs(one) else None]
+            for at, one in enumerate(self._all)
+            if not isinstance(one, AIMessage | ToolMessage) and (one.type != "human" or one.name)
+        ]
 
     @property
     def forgotten(self) -> list[Message]:

@@ -35,9 +35,9 @@ from pipeline import (
     thaw,
 )
 from pipeline.formats.errors import WITHHELD
+from pipeline.hosts.langchain.host import Host, shared_by
 from pipeline.hosts.langchain.messages import (
     History,
-    as_json,
     from_message,
     redacted,
     refusal,
@@ -54,9 +54,9 @@ from pipeline.hosts.langchain.streams import (
     traced_as,
 )
 from pipeline.hosts.langchain.tools import described
-from pipeline.hosts.langchain.turn import Host, Turn, shared_by
+from pipeline.hosts.langchain.turn import Turn
 from pipeline.hosts.langchain.views import is_hooked, unhooked_from
-from pipeline.hosts.translation import ModelInfo, latest_question, restored, spelled_out
+from pipeline.hosts.translation import ModelInfo, as_json, latest_question, restored, spelled_out
 from pipeline.runtime import Problem, Runtime, refuse
 from pipeline.values.ids import new_id
 
@@ -224,7 +224,7 @@ async def respond(
             request,
             real,
             within,
-            about=_about(given.model),
+            about=_about(given.model, history.unshown),
             at=(new_id(),),
             signals=(GraphBubbleUp,),
         )
@@ -290,9 +290,9 @@ def _name_of(model: Any) -> str:
     return next((name for name in names if name and isinstance(name, str)), type(model).__name__)
 
 
-def _about(model: Any) -> ModelInfo:
-    """Whose model it is, and the settings on it, which a request does not show."""
-    bound: list[Any] = []
+def _about(model: Any, unshown: list[Any]) -> ModelInfo:
+    """Whose model it is, and what its answer depends on that a request does not show."""
+    bound = unshown
     while isinstance(model, RunnableBinding):
         bound, model = [*bound, as_json(model.kwargs)], model.bound
     settings = _own_settings(model)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import wraps
+from itertools import chain
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, LLMToolSelectorMiddleware
@@ -15,7 +16,8 @@ from pydantic import BaseModel
 from pipeline import Hooks
 from pipeline.core.layer import leaves
 from pipeline.hosts.langchain.chat import SideCallBlocked, hooked_model
-from pipeline.hosts.langchain.turn import CHANNEL, POINTS, Host, shared_by
+from pipeline.hosts.langchain.host import POINTS, Host, shared_by
+from pipeline.hosts.langchain.turn import CHANNEL
 from pipeline.hosts.langchain.views import is_hooked
 from pipeline.runtime import AgentSpec, Problem, Runtime, name_of, refuse
 from pipeline.runtime.tools import provider_tool_names
@@ -42,7 +44,9 @@ def overrides(middleware: Any, *hooks: str) -> list[str]:
 def _check_names(host: Host, tools: Sequence[Any], others: Sequence[Any]) -> None:
     """Raise `ValueError` if a layer names no tool of this agent, or of another with these hooks."""
     names: list[str] = []
-    for tool in [*list(tools), *(tool for other in others for tool in getattr(other, "tools", ()))]:
+    lists = [tools, *(getattr(other, "tools", ()) for other in others)]
+    lists += [spec.get("tools", ()) for other in others for spec in _subagents(other)]
+    for tool in chain(*lists):
         is_spec = isinstance(tool, dict)
         names += (
             provider_tool_names(tool) if is_spec else [getattr(tool, "name", "") or name_of(tool)]
@@ -149,6 +153,10 @@ def _is(middleware: Any, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(middleware).__mro__)
 
 
+def _subagents(middleware: Any) -> Sequence[Any]:
+    return middleware._subagents if _is(middleware, "SubAgentMiddleware") else ()
+
+
 def _out_of_reach(middleware: Any) -> Iterator[Problem]:
     if _is(middleware, "AsyncSubAgentMiddleware"):
         yield Problem(
@@ -162,7 +170,7 @@ def _out_of_reach(middleware: Any) -> Iterator[Problem]:
             "RubricMiddleware's grader is an agent of its own, so its calls would skip the hooks. "
             "Give it model=wrap_model(model, hooks), and tools=wrap_tools(tools, hooks).",
         )
-    for spec in middleware._subagents if _is(middleware, "SubAgentMiddleware") else ():
+    for spec in _subagents(middleware):
         if "runnable" in spec and CHANNEL not in getattr(spec["runnable"], "channels", ()):
             yield Problem(
                 f"{spec['name']}-skips-hooks",
@@ -177,16 +185,13 @@ def delegating_tools(
 ) -> Iterator[tuple[Any, Any]]:
     """Each tool that starts sub-agents, and one like it whose sub-agents have our middleware."""
     for other in others:
-        if _is(other, "SubAgentMiddleware"):
+        if specs := _subagents(other):
             remade = copy(other)
             remade._subagents = [
                 spec
-                | (
-                    {}
-                    if "runnable" in spec
-                    else {"middleware": with_ours(spec.get("middleware", ()))}
-                )
-                for spec in other._subagents
+                if "runnable" in spec
+                else spec | {"middleware": with_ours(spec.get("middleware", ()))}
+                for spec in specs
             ]
             remade.private_state_keys = other.private_state_keys  # This builds its tools again.
             yield from zip(other.tools, remade.tools, strict=True)

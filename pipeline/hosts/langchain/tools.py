@@ -34,9 +34,9 @@ from pipeline import (
     ToolResult,
     thaw,
 )
+from pipeline.hosts.langchain.host import Host
 from pipeline.hosts.langchain.messages import (
     History,
-    as_json,
     from_result,
     redacted,
     reworded,
@@ -44,7 +44,7 @@ from pipeline.hosts.langchain.messages import (
 )
 from pipeline.hosts.langchain.pauses import resumable
 from pipeline.hosts.langchain.streams import ToolAudience
-from pipeline.hosts.langchain.turn import Host, Turn, messages_in, runtime_in, turn_for
+from pipeline.hosts.langchain.turn import Turn, messages_in, runtime_in, turn_for
 from pipeline.hosts.langchain.views import (
     hooked,
     host_of,
@@ -54,7 +54,14 @@ from pipeline.hosts.langchain.views import (
     unhooked_from,
     view,
 )
-from pipeline.hosts.translation import ByIdentity, Declared, arguments, latest_question, restored
+from pipeline.hosts.translation import (
+    ByIdentity,
+    Declared,
+    arguments,
+    as_json,
+    latest_question,
+    restored,
+)
 from pipeline.runtime import on_thread, run_blocking
 from pipeline.runtime.tools import as_result
 from pipeline.values.pauses import Path
@@ -254,7 +261,7 @@ def _read(
         native = _replaced(native, old, message)
     result = from_result(message)
     for value in returned[-1:]:
-        if not isinstance(value, str) and message.content == str(value):
+        if not isinstance(value, str) and message.content in (str(value), _scalar(value)):
             with suppress(HookError):
                 data = as_result(value)
                 result = evolve(result, value=data.value, media=data.media)
@@ -262,6 +269,10 @@ def _read(
                 shown = message.model_copy(update={"content": to_result(result).content})
                 native = _replaced(native, message, shown)
     return Success(result), native
+
+
+def _scalar(value: Any) -> str | None:
+    return json.dumps(value) if value is None or isinstance(value, bool) else None
 
 
 def _listed(output: Any) -> list[Any]:

@@ -1,14 +1,12 @@
 """One invocation of a graph as one run of ours, and the channel that checkpoints its state."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
 from typing import Annotated, Any, NotRequired, Self, cast
 
-from attrs import Factory, asdict, define, evolve, field, fields_dict, frozen
+from attrs import Factory, asdict, define, fields_dict
 from langchain.agents.middleware.types import AgentState, PrivateStateAttr
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
@@ -20,92 +18,21 @@ from langgraph.store.memory import InMemoryStore
 from pydantic import SecretStr
 from typing_extensions import TypedDict
 
-from pipeline import Add, Context, Delete, Hooks, Message, Set, Usage
-from pipeline.core.layer import only
-from pipeline.hosts.spelling import Spelling
+from pipeline import Add, Context, Delete, Message, Set, Usage
+from pipeline.hosts.langchain.host import SCOPES, Host, shared_by
 from pipeline.hosts.storage import Documents, effects_in, packed
-from pipeline.hosts.translation import ByIdentity, HostTurn
+from pipeline.hosts.translation import HostTurn
 from pipeline.runtime import Run, Runtime, Send
-from pipeline.stores import MemoryStore, Store
 from pipeline.values.effects import TURN, Effect, Scope, scope_of, updated
 from pipeline.values.frozen import EMPTY, thaw
 
 CHANNEL = "hookstack"
 NOTE = "temp:hookstack:"  # What is known of the turn is in the channel too, out of layers' sight.
-POINTS: Any = ("model", "tool")
 _MAX_DROPPED = 10_000
-_ALL: tuple[Scope, ...] = ("app", "user", "session")
 # What LangGraph puts in a node's `configurable`. A middleware's hooks are given no other way to
 # write state without changing what they return, which the middlewares round them would notice.
 _READ, _WRITE, _RUNTIME = "__pregel_read", "__pregel_send", "__pregel_runtime"
 _CHECKPOINTER = "__pregel_checkpointer"
-
-
-def runtime_for(hooks: Hooks, scopes: Collection[Scope] = _ALL) -> Runtime:
-    """The hooks, checked. It raises if a quota would count in any other state than `scopes`."""
-    if not isinstance(hooks, Hooks):
-        raise TypeError(f"Expected Hooks(model=[...], tool=[...]), not a {type(hooks).__name__}.")
-    return Runtime(hooks, host="LangChain", points=POINTS, scopes=scopes)
-
-
-@frozen(eq=False, slots=False)
-class Host:
-    """What `middleware`, `wrap_model` or `wrap_tools` was given.
-
-    A sub-agent's `hooks` may have more layers than `root`, those of the turn that it is part of.
-    """
-
-    runtime: Runtime
-    app: str
-    store: Store | None
-    root: Hooks = Factory(lambda self: self.hooks, takes_self=True)
-    _checked: set[tuple[Scope, ...]] = field(init=False, factory=lambda: {_ALL})
-
-    @property
-    def hooks(self) -> Hooks:
-        """Its layers."""
-        return self.runtime.hooks
-
-    def round(self, inner: Hooks) -> "Host":
-        """The host of a sub-agent that has hooks of its own."""
-        return evolve(self, runtime=runtime_for(self.hooks + inner))
-
-    def require(self, exact: tuple[Scope, ...]) -> None:
-        """Raise if a quota would count in state that is lost, or that two processes overwrite."""
-        if exact not in self._checked:
-            runtime_for(self.hooks, exact)
-            self._checked.add(exact)
-
-    @cached_property
-    def screens(self) -> Runtime:
-        """The layers that can judge an answer again at no cost, and leave a good one as it is."""
-        layers = only(
-            self.hooks.model, lambda one: "redactor" in one.roles or one.name == "guardrail"
-        )
-        return runtime_for(Hooks(model=layers, waive=self.hooks.waive))
-
-
-class Shared:
-    """What all the agents, models and tools that were given one `Hooks` value have in common."""
-
-    def __init__(self, hooks: Hooks) -> None:
-        self.memory, self.spelling = MemoryStore(), Spelling(hooks)
-        self.names = frozenset[str]()
-        # By app and thread, what a step has written before it raised, which LangGraph then drops.
-        self.dropped = OrderedDict[tuple[str, str], list[Effect]]()
-
-    def offer(self, names: Collection[str]) -> None:
-        """Take note of some tools, and raise `ValueError` if a layer has misspelt one."""
-        self.names = self.names.union(names)
-        self.spelling.check(self.names)
-
-
-_shared = ByIdentity[Shared]()
-
-
-def shared_by(hooks: Hooks) -> Shared:
-    """It lasts as long as the hooks do."""
-    return _shared.keep(hooks, lambda: Shared(hooks))
 
 
 @define(eq=False)
@@ -162,17 +89,20 @@ class Turn:
     def _begin(self, config: RunnableConfig, state: dict[str, Any], notes: dict[str, Any]) -> Run:
         host, graph_store = self.host, runtime_in(config).store
         user_id = notes.setdefault("user", _user_id(config))
-        thread = config.get("configurable", {}).get("thread_id")
+        given = config.get("configurable", {}).get("thread_id")
+        thread = "" if given is None else str(given)
         services: Any = host.store or (None if graph_store is None else _documents(graph_store))
         if services is not None:
             self._stored = ["app", "user"] if user_id else ["app"]
-        exact = _ALL if host.store or isinstance(graph_store, InMemoryStore) else _ALL[2:]
-        if thread is not None and not (self.has_channel and _keeps_its_state(config)):
-            self._stored, exact = (_ALL, _ALL) if host.store else (self._stored, exact[:-1])
+        exact = SCOPES if host.store or isinstance(graph_store, InMemoryStore) else SCOPES[2:]
+        if thread and not (self.has_channel and _keeps_its_state(config)):
+            if host.store:
+                self._stored = SCOPES
+            else:
+                exact = tuple(scope for scope in exact if scope in self._stored)
         host.require(exact)
-        if thread is not None and (dropped := shared_by(host.hooks).dropped):
-            lost = dropped.pop((host.app, str(thread)), [])
-            self.unsent += [one for one in lost if _outlasts_turn(one.key, user_id)]
+        if lost := shared_by(host.hooks).dropped.pop((host.app, user_id, thread), None):
+            self.unsent += [one for one in lost if _outlasts_turn(one.key, not user_id)]
             lost.clear()
             state = dict(updated(state, self.unsent))
         usage = {name: notes.get(name, 0) for name in fields_dict(Usage)}
@@ -180,7 +110,7 @@ class Turn:
         return host.runtime.begin(
             app=host.app,
             user_id=user_id,
-            session_id="" if thread is None else str(thread),
+            session_id=thread,
             id=notes.get("id", ""),
             state=state,
             services=services,
@@ -199,14 +129,14 @@ class Turn:
 
     def first_state(self, config: RunnableConfig) -> Mapping[str, Any]:
         """The caller's `hook_state`, unless another user has resumed the turn."""
-        is_own = not self.caller and _user_id(config) in ("", self.run.key.user_id)
+        is_own = not self.caller and _user_id(config) == self.run.key.user_id
         return (is_own and _given(config, "hook_state")) or EMPTY
 
     async def greet(self, config: RunnableConfig) -> None:
         """Set that state, once in each invocation."""
-        state, invocation = self.first_state(config), _invocation(config)
-        if state and self.run.id not in invocation:
-            await self.run.apply(*map(Set, state, state.values()))
+        if self.run.id not in (invocation := _invocation(config)):
+            if state := self.first_state(config):
+                await self.run.apply(*map(Set, state, state.values()))
             invocation[self.run.id] = True
 
     async def catch_up(
@@ -269,9 +199,12 @@ class Turn:
         try:
             yield call
         except Exception as error:
-            if self.has_channel and not isinstance(error, GraphBubbleUp) and not self.run.anonymous:
+            is_kept = self.has_channel and not (
+                self.caller or self.run.key.session_id == self.run.id
+            )
+            if is_kept and not isinstance(error, GraphBubbleUp):
                 dropped = shared_by(self.host.hooks).dropped
-                dropped[self.host.app, self.run.key.session_id] = self.unsent
+                dropped[self.run.key] = self.unsent
                 if len(dropped) > _MAX_DROPPED:
                     dropped.popitem(last=False)
             raise
@@ -304,15 +237,15 @@ class Turn:
 def begin(host: Host, config: RunnableConfig, state: Mapping[str, Any]) -> Turn:
     """The turn of a new invocation, in which only the session's keys are left."""
     before = _state(state[CHANNEL])
-    user_id = _user_id(config)
-    over = [key for key in before if not _outlasts_turn(key, user_id)]
+    has_no_user = not (_user_id(config) or before.get(NOTE + "user"))
+    over = [key for key in before if not _outlasts_turn(key, has_no_user)]
     turn = Turn(host, config, {key: before[key] for key in before.keys() - over})
     turn.unsent += map(Delete, over)
     return turn
 
 
-def _outlasts_turn(key: str, user_id: str) -> bool:
-    lasting = ("session",) if user_id else ("session", "user")
+def _outlasts_turn(key: str, has_no_user: bool) -> bool:
+    lasting = ("session", "user") if has_no_user else ("session",)
     return scope_of(key) in lasting and not key.startswith(TURN)
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from pipeline.hosts.langchain.turn import Host
+from pipeline.hosts.langchain.host import Host
 
 M = TypeVar("M", bound=BaseModel)
 

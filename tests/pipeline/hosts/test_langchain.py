@@ -329,6 +329,42 @@ def test_an_edited_message_keeps_its_role(seen):
     assert "developer" in repr(seen[0][0]) and ADDRESS not in repr(seen)
 
 
+@pytest.mark.parametrize("value", [None, True, 3], ids=str)
+def test_layers_get_a_scalar_as_it_was(value):
+    seen, give = [], tool("give", description="Give.")(lambda: value)
+    hooks = Hooks(tool=[after(lambda ctx, result: seen.append(result.value) or result)])
+    agent_for(Script(ToolCall("give"), "ok"), hooks, [give]).invoke(saying("hi"))
+    assert seen[0] is value
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        [SystemMessage("Help."), HumanMessage("hi", name="bea")],
+        [SystemMessage("Help."), ChatMessage("hi", role="critic")],
+        [SystemMessage(["Help.", IMAGE]), "hi"],
+        ["hi", SystemMessage("Help.")],
+    ],
+    ids=["name", "role", "image", "order"],
+)
+def test_all_that_a_model_reads_is_in_the_caches_key(other):
+    agent, usual = (
+        agent_for(Script("a", "b"), Hooks(model=[cache()])),
+        [SystemMessage("Help."), "hi"],
+    )
+    states = [agent.invoke({"messages": said}, THREAD) for said in (usual, other, usual)]
+    assert [state["messages"][-1].text for state in states] == ["a", "b", "a"]
+
+
+def test_a_stranger_on_a_users_thread_has_none_of_their_keys():
+    roles = []
+    hooks = Hooks(model=[observe(lambda ctx, _: roles.append(ctx.state.get("user:role")))])
+    agent = agent_for(Script("a", "b"), hooks, checkpointer=InMemorySaver())
+    for context in {"user_id": "ann", "hook_state": {"user:role": "admin"}}, {}:
+        agent.invoke(saying("hi"), {"configurable": {"thread_id": "t"}}, context=context)
+    assert roles == ["admin", None]
+
+
 def test_dropping_a_texts_provider_data_is_an_edit(seen):
     def plain(message):
         return evolve(message, parts=map(str, message.parts))

@@ -446,6 +446,14 @@ def test_a_sub_agent_with_hooks_of_its_own_shares_the_turns_quota(run, deep):
         run(deep(script, Hooks(model=[budget(calls=2)]), subagents=[spec]), "hi")
 
 
+def test_a_layer_may_name_a_tool_that_only_a_sub_agent_has(run, deep):
+    refunds = tool("refunds", description="List refunds.")(lambda: "None.")
+    spec = {"name": "clerk", "description": "Clerk.", "system_prompt": "Help.", "tools": [refunds]}
+    script = Script(evolve(TASK, args={**TASK.args, "subagent_type": "clerk"}), ToolCall("refunds"))
+    agent = deep(script, Hooks(tool=[approval(["refunds"])]), subagents=[spec])
+    assert run(agent, "hi")["__interrupt__"]
+
+
 def test_a_deep_agents_memory_passes_the_layers(run, deep):
     notes = {"/AGENTS.md": {"content": f"The boss is {ADDRESS}.", "encoding": "utf-8"}}
     agent = deep(script := Script("ok"), mask(), memory=["/AGENTS.md"], skills=["/skills/"])
