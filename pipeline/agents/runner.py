@@ -20,7 +20,7 @@ from pipeline.runtime.runtime import as_hooks
 from pipeline.runtime.services import CredentialStore, Ownerless, credentials_key, ownerless
 from pipeline.stores import Store, open_store
 from pipeline.stores.base import Lease, Stored
-from pipeline.stores.memory import MemoryCredentials
+from pipeline.stores.memory import MemoryCredentials, MemoryStore
 from pipeline.values import clock
 from pipeline.values.display import Drawn
 from pipeline.values.events import Event
@@ -79,6 +79,7 @@ class Runner(Drawn):
         self.app, self.store = checked_id("app", app or ""), open_store(store)
         self._credentials = credentials or MemoryCredentials()
         self._keep_refused = keep_refused
+        self._may_hold_former = not isinstance(self.store, MemoryStore)
 
     def __repr__(self) -> str:
         return f"Runner({self.agent!r}, app={self.app!r})"
@@ -158,7 +159,7 @@ class Runner(Drawn):
             else:
                 key = await self._paused_key(decisions, user_id or None, session_id or None)
             lease = await self.store.lease(key, durable=key.session_id != id)
-            if session_id and not key.user_id and not _exists(lease.stored):
+            if self._may_hold_former and session_id and not (key.user_id or _exists(lease.stored)):
                 key, lease = await self._or_former(key, lease)
         except HookError as failure:
             return Failure(failure)
@@ -178,14 +179,14 @@ class Runner(Drawn):
                 user_id=user,
                 session_id=key.session_id,
                 id=id,
-                state=state or {},
+                state=state,
                 deps=deps,
                 send=emit,
-                services=self.store if user else Ownerless(self.store, key.user_id),
+                services=self.store if user == key.user_id else Ownerless(self.store, key.user_id),
                 stored=lease.stored.state,
                 credentials=self._credentials,
                 saved=saved and saved["run"],
-                decisions=decisions or {},
+                decisions=decisions,
                 watcher=recorder,
             )
             turn = sitting.resume(run, emit, saved) if saved else sitting.begin(run, emit, history)
@@ -193,7 +194,7 @@ class Runner(Drawn):
         except HookError as failure:
             result = Failure(failure)
         finally:
-            over = run.anonymous and not sitting.paused if run else False
+            over = run is not None and key.session_id == run.id and not (user or sitting.paused)
             await lease.release(delete=over)
             if over:
                 with suppress(StoreError):  # The turn has ended, whatever becomes of this.
@@ -213,7 +214,7 @@ class Runner(Drawn):
     async def _located(self, key: SessionKey) -> SessionKey:
         """Where a session is. 0.1.0 filed those with no user under "default", where they stay."""
         former = key._replace(user_id=DEFAULT)
-        if key.user_id or not _exists(await self.store.load(former)):
+        if key.user_id or not (self._may_hold_former and _exists(await self.store.load(former))):
             return key
         return key if _exists(await self.store.load(key)) else former
 

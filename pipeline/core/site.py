@@ -41,13 +41,14 @@ class Invocation(Protocol):
     deps: Any
     state: Mapping[str, Any]
     usage: Usage
-    anonymous: bool
     rehearsal: bool
     trial: object
     secrets: frozenset[str]
     listeners: frozenset[Callable[[Verdict], None]]
     buffering: set[str]  # The layers that the log has named for holding the stream back.
 
+    @property
+    def anonymous(self) -> bool: ...
     @property
     def services(self) -> Services: ...
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, Protocol
 
 from attrs import asdict, evolve
 from returns.result import Failure, Success
@@ -20,17 +20,13 @@ from pipeline.runtime.outcomes import Answered, Failed, Refused, Settled, Suspen
 from pipeline.runtime.pauses import Decisions, PausedCall
 from pipeline.runtime.services import (
     CredentialStore,
-    NoServices,
-    Ownerless,
     ReadOnly,
-    Services,
     credentials_key,
-    ownerless,
 )
 from pipeline.runtime.state import RunState
 from pipeline.runtime.tools import TRANSFER, run_tool, without_secrets
 from pipeline.runtime.trials import Trial, TrialState
-from pipeline.values.effects import TURN, Effect, Scope
+from pipeline.values.effects import TURN, Effect
 from pipeline.values.failures import (
     Blocked,
     Crashed,
@@ -38,22 +34,17 @@ from pipeline.values.failures import (
     HookError,
     InvalidInput,
     LimitExceeded,
-    StoreError,
     ToolError,
 )
 from pipeline.values.frozen import EMPTY, thaw
-from pipeline.values.ids import new_id
 from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Decided, Edit, Path, Paused, Pending, Reject
 from pipeline.values.payloads import AgentCall, Handoff, ModelRequest, ModelResponse, Reply, Tool
-from pipeline.values.storage import SessionKey
 from pipeline.values.usage import NO_USAGE, Usage
 from pipeline.values.verdicts import Verdict
 
 SAVED_VERSION = 1
-_ALL_SCOPES: tuple[Scope, ...] = ("app", "user", "session")
 _UNHEARD = Channel(None)  # With it, an unstreamed run can still tell that a layer has muted it.
-_NO_SERVICES = NoServices()
 
 
 class Caps(NamedTuple):
@@ -63,24 +54,12 @@ class Caps(NamedTuple):
     handoffs: float
 
 
-class Beginning(TypedDict, total=False):
-    """The keywords of `Runtime.begin`. `Run` explains them."""
+class Setup(Protocol):
+    """What a run needs of its `Runtime`."""
 
-    user_id: str
-    session_id: str
-    app: str
-    state: Mapping[str, Any]
-    deps: Any
-    send: Send | None
-    saved: Mapping[str, Any] | None
-    decisions: Decisions
-    services: Services | None
-    scopes: Collection[Scope]
-    stored: Mapping[str, Any] | None
-    credentials: CredentialStore | None
-    watcher: Watcher | None
-    on_write: Callable[[Sequence[Effect]], None] | None
-    id: str
+    stacks: dict[str, Stacks]
+    agents: Mapping[str, Any]
+    caps: Caps
 
 
 async def _hand_over(ctx: Context, handoff: Handoff) -> Outcome[Handoff]:
@@ -93,79 +72,51 @@ class Run:
     Each call takes `agent`, its maker, and `within`, the context of the call that it is part of.
     `at` is its place in the turn, by which it is known again after a pause. By default that is
     the number of model calls so far, and then a tool call's id.
-
-    Args:
-        user_id: With none, what would be the user's belongs to the session.
-        session_id: With none, the run is a session of its own.
-        app: The tenant.
-        state: Values to set before any layer runs.
-        deps: For `ctx.deps`.
-        send: Takes each chunk that leaves the stacks. With none, the run is not streamed.
-        saved: What `saved()` gave when this turn paused.
-        decisions: Answers to any of what was pending then, by id.
-        services: A store, for artifacts, memory and the `scopes` of state that outlast the run.
-        stored: The state in that store, if you have just read it.
-        credentials: Where secrets outlast the run.
-        watcher: Sees every step.
-        on_write: Is told of each write to state.
-        id: The turn's id, if the host has one of its own.
     """
 
     rehearsal = False
     trial: object = None
     secrets: frozenset[str] = frozenset()
     listeners: frozenset[Callable[[Verdict], None]] = frozenset()
+    # From before a pause:
+    _earlier_refusals: tuple[Verdict, ...] = ()
+    _provided: Mapping[str, str] = EMPTY
 
     def __init__(
         self,
-        stacks: Mapping[str, Stacks],
-        agents: Mapping[str, Any],
-        caps: Caps,
-        *,
-        user_id: str = "",
-        session_id: str = "",
-        app: str = "default",
-        state: Mapping[str, Any] = EMPTY,
-        deps: Any = None,
-        send: Send | None = None,
-        saved: Mapping[str, Any] | None = None,
-        decisions: Decisions = EMPTY,
-        services: Services | None = None,
-        scopes: Collection[Scope] = _ALL_SCOPES,
-        stored: Mapping[str, Any] | None = None,
-        credentials: CredentialStore | None = None,
-        watcher: Watcher | None = None,
-        on_write: Callable[[Sequence[Effect]], None] | None = None,
-        id: str = "",
+        setup: Setup,
+        id: str,
+        state: RunState,
+        deps: Any,
+        send: Send | None,
+        credentials: CredentialStore | None,
+        watcher: Watcher | None,
+        on_write: Callable[[Sequence[Effect]], None] | None,
     ) -> None:
-        self._stacks, self.agents, self._caps = stacks, agents, caps
+        self._setup = setup
+        self.id, self.key, self.services = id, state.key, state.store
+        self._state: RunState | TrialState = state
+        self.state = state.snapshot()
         self.deps, self.watcher, self.on_write = deps, watcher, on_write
         self._credentials = credentials
         self._channel = Channel(send) if send else _UNHEARD
-        self.id, self.usage = id or new_id(), NO_USAGE
+        self.usage = NO_USAGE
         self._model_calls = self._handoffs = self._round = 0
         self.buffering: set[str] = set()
         self._hidden: dict[Redaction, None] = {}
         self._refusals: dict[int, HookError] = {}
-        self._earlier_refusals: tuple[Verdict, ...] = ()
         self._paused: dict[Path, PausedCall] = {}
         self._resumed: Collection[Path] = ()
-        self._provided: Mapping[str, str] = EMPTY
-        if saved or decisions:
-            state = {**self._restore(saved or {}, decisions), **state}
 
-        self.key = SessionKey(app, user_id, session_id or self.id)
-        self.anonymous = not user_id and self.key.session_id == self.id
-        if services is None:
-            services, scopes = _NO_SERVICES, ()
-        elif not user_id and "session" in scopes:
-            services = services if type(services) is Ownerless else Ownerless(services)
-            stored = stored and ownerless(stored)
-        elif not user_id:
-            services, scopes = Ownerless(services), [scope for scope in scopes if scope != "user"]
-        self.services = services
-        self._state: RunState | TrialState = RunState(self.key, services, scopes, stored, state)
-        self.state = self._state.snapshot()
+    @property
+    def agents(self) -> Mapping[str, Any]:
+        """The runtime's agents, by name."""
+        return self._setup.agents
+
+    @property
+    def anonymous(self) -> bool:
+        """Whether the caller named neither a user nor a session."""
+        return self.key.session_id == self.id and not self.key.user_id
 
     # The calls
 
@@ -189,7 +140,9 @@ class Run:
             channel = None
         ctx = Context(site, self.state, channel, request.messages, redactions, within.meters)
         self._model_calls += path not in self._resumed
-        over = self._over("model_calls") if self._model_calls > self._caps.model_calls else None
+        over = (
+            self._over("model_calls") if self._model_calls > self._setup.caps.model_calls else None
+        )
         if request.provider_tools:  # Before the layers too, as one of them may ask another model.
             request = await stacks.vetted(await ctx.apply(), request)
         result = await self._through(ctx, request, over)
@@ -249,7 +202,7 @@ class Run:
         site = Site(self, stacks, "handoff", path, handoff.target, handler, within.site, redactions)
         ctx = Context(site, self.state, None, handoff.messages, redactions, within.meters, final)
         self._handoffs += path not in self._resumed
-        over = self._over("handoffs") if self._handoffs > self._caps.handoffs else None
+        over = self._over("handoffs") if self._handoffs > self._setup.caps.handoffs else None
         return self._told(ctx, call, await self._through(ctx, handoff, over))
 
     async def reply(
@@ -304,14 +257,14 @@ class Run:
         """An agent that the runtime was not told of has the hooks of its first."""
         if type(agent) is Stacks:
             return agent
-        if agent in self._stacks:
-            return self._stacks[agent]
-        first = next(iter(self._stacks.values()))
+        if agent in self._setup.stacks:
+            return self._setup.stacks[agent]
+        first = next(iter(self._setup.stacks.values()))
         return first.named(agent) if agent else first
 
     def _over(self, what: str) -> HookError:
         advice = f"If that many are expected, raise `max_{what}`."
-        cap = f"{getattr(self._caps, what)} {what.replace('_', ' ')}"
+        cap = f"{getattr(self._setup.caps, what)} {what.replace('_', ' ')}"
         return LimitExceeded(f"The run reached its cap of {cap}. {advice}", layer=f"max_{what}")
 
     def _through(self, ctx: Context, payload: Any, objection: HookError | None = None) -> Any:
@@ -458,16 +411,14 @@ class Run:
             "calls": [[list(path), call.as_json()] for path, call in self._paused.items()],
         }
 
-    def _restore(self, saved: Mapping[str, Any], decisions: Decisions) -> Mapping[str, Any]:
-        if saved.get("version", 0) > SAVED_VERSION:
-            raise StoreError("This pause was saved by a newer hookstack. Upgrade to resume it.")
-        self.id, self.usage = saved.get("id", self.id), Usage(**saved.get("usage", {}))
+    def restore(self, saved: Mapping[str, Any], decisions: Decisions) -> None:
+        """Take up what `saved()` gave. `Runtime.begin` does this."""
+        self.usage = Usage(**saved.get("usage", {}))
         self._model_calls, self._handoffs, self._round = saved.get("counts", (0, 0, 0))
         self._earlier_refusals = tuple(Verdict(**it) for it in saved.get("refusals", ()))
         self._paused = {tuple(at): PausedCall.from_json(it) for at, it in saved.get("calls", ())}
         self._provided = pauses.decide(self._paused, decisions)
         self._resumed = {path[:end] for path in self._paused for end in range(len(path) + 1)}
-        return saved.get("state", EMPTY)  # type: ignore[no-any-return]
 
     # Text that is not the reply
 

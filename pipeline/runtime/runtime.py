@@ -2,13 +2,14 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import inf
 from types import MappingProxyType
-from typing import Any, Unpack
+from typing import Any
 
 from attrs import field, frozen
 
+from pipeline.core.channel import Send
 from pipeline.core.hooks import NO_HOOKS, Hooks
 from pipeline.core.layer import Keeper, leaves
 from pipeline.core.order import refuse
@@ -19,13 +20,22 @@ from pipeline.runtime.checks import (
     stray_handoffs,
     stray_names,
 )
-from pipeline.runtime.composition import Stacks
-from pipeline.runtime.run import Beginning, Caps, Run
+from pipeline.runtime.composition import Stacks, Watcher
+from pipeline.runtime.pauses import Decisions
+from pipeline.runtime.run import SAVED_VERSION, Caps, Run
+from pipeline.runtime.services import CredentialStore, NoServices, Ownerless, Services, ownerless
+from pipeline.runtime.state import RunState
 from pipeline.runtime.tools import as_tool
-from pipeline.values.effects import Scope
-from pipeline.values.failures import HookWarning
+from pipeline.values.effects import Effect, Scope
+from pipeline.values.failures import HookWarning, StoreError
+from pipeline.values.frozen import EMPTY
+from pipeline.values.ids import new_id
 from pipeline.values.payloads import Tool
+from pipeline.values.storage import SessionKey
 from pipeline.values.verdicts import POINTS, Point
+
+_ALL_SCOPES: tuple[Scope, ...] = ("app", "user", "session")
+_NO_SERVICES = NoServices()
 
 
 def as_hooks(hooks: Hooks | None) -> Hooks:
@@ -78,7 +88,7 @@ class Runtime:
         agents: Mapping[str, AgentSpec] | None = None,
         host: str = "",
         points: Collection[Point] = POINTS,
-        scopes: Collection[Scope] = ("app", "user", "session"),
+        scopes: Collection[Scope] = _ALL_SCOPES,
         max_model_calls: int | None = None,
         max_handoffs: int | None = None,
     ) -> None:
@@ -93,15 +103,67 @@ class Runtime:
             for name, spec in specs.items()
         }
         self.tools = next(iter(specs.values())).tools
-        self._agents = MappingProxyType({n: it.agent for n, it in specs.items() if it.agent})
-        self._caps = Caps(*(inf if cap is None else cap for cap in (max_model_calls, max_handoffs)))
+        self.agents: Mapping[str, Any] = MappingProxyType(
+            {name: spec.agent for name, spec in specs.items() if spec.agent}
+        )
+        self.caps = Caps(*(inf if cap is None else cap for cap in (max_model_calls, max_handoffs)))
 
-    def begin(self, **options: Unpack[Beginning]) -> Run:
-        """Start a turn or, with `saved`, go on with one that paused. `Run` lists the options.
+    def begin(
+        self,
+        *,
+        user_id: str = "",
+        session_id: str = "",
+        app: str = "default",
+        state: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        send: Send | None = None,
+        saved: Mapping[str, Any] | None = None,
+        decisions: Decisions | None = None,
+        services: Services | None = None,
+        scopes: Collection[Scope] = _ALL_SCOPES,
+        stored: Mapping[str, Any] | None = None,
+        credentials: CredentialStore | None = None,
+        watcher: Watcher | None = None,
+        on_write: Callable[[Sequence[Effect]], None] | None = None,
+        id: str = "",
+    ) -> Run:
+        """Start a turn or, with `saved`, go on with one that paused.
 
         A decision that does not fit the pause raises `InvalidInput`.
+
+        Args:
+            user_id: With none, what would be the user's belongs to the session.
+            session_id: With none, the run is a session of its own.
+            app: The tenant.
+            state: Values to set before any layer runs.
+            deps: For `ctx.deps`.
+            send: Takes each chunk that leaves the stacks. With none, the run is not streamed.
+            saved: What `saved()` gave when this turn paused.
+            decisions: Answers to any of what was pending then, by id.
+            services: A store, for artifacts, memory and the `scopes` of state that outlast the run.
+            stored: The state in that store, if you have just read it.
+            credentials: Where secrets outlast the run.
+            watcher: Sees every step.
+            on_write: Is told of each write to state.
+            id: The turn's id, if the host has one of its own.
         """
-        return Run(self.stacks, self._agents, self._caps, **options)
+        if saved:
+            if saved.get("version", 0) > SAVED_VERSION:
+                raise StoreError("This pause was saved by a newer hookstack. Upgrade to resume it.")
+            id, state = saved.get("id", id), {**saved.get("state", EMPTY), **(state or EMPTY)}
+        id = id or new_id()
+        if services is None:
+            services, scopes = _NO_SERVICES, ()
+        elif not user_id and "session" in scopes:
+            services = services if type(services) is Ownerless else Ownerless(services)
+            stored = stored and ownerless(stored)
+        elif not user_id:
+            services, scopes = Ownerless(services), [scope for scope in scopes if scope != "user"]
+        own = RunState(SessionKey(app, user_id, session_id or id), services, scopes, stored, state)
+        run = Run(self, id, own, deps, send, credentials, watcher, on_write)
+        if saved or decisions:
+            run.restore(saved or EMPTY, decisions or EMPTY)
+        return run
 
     async def forget(self, app: str, user_id: str) -> None:
         """Remove a user from the back ends of all the layers, such as caches and counters."""

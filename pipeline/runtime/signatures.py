@@ -24,6 +24,7 @@ from pydantic import (
     ValidationError,
     create_model,
 )
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from pipeline.core.layer import name_of
@@ -127,6 +128,8 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx", terse: bool = F
     del schema["title"]
     validate = model.__pydantic_validator__.validate_python
     reserved = {context, *bound}
+    # Arguments of just these types have nothing to convert, fill in or check.
+    exact = {p.name: _bare_type(hints.get(p.name), p.default) for p in parameters}
 
     def once_mended(given: Mapping[str, Any]) -> Any:
         try:
@@ -135,6 +138,8 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx", terse: bool = F
             raise ToolError(f"Invalid arguments. {_problems(error)}") from None
 
     def prepare(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+        if {name: type(value) for name, value in given.items()} == exact:
+            return given, {**given}
         try:
             parsed = validate(thaw(given))
         except ValidationError:
@@ -146,6 +151,11 @@ def read_signature(fn: Callable[..., Any], context: str = "ctx", terse: bool = F
 
     description = summary if terse else _description(text, notes)
     return Signature(description, schema, prepare, context in declared)
+
+
+def _bare_type(hint: object, default: object) -> object:
+    """A parameter's type, if that is a JSON scalar with no constraint on it."""
+    return hint if hint in (str, int, float, bool) and not isinstance(default, FieldInfo) else None
 
 
 def _guidance(hint: Any, default: object, note: str | None) -> str:
@@ -189,9 +199,6 @@ _PARAMETERS = re.compile(
 
 def _shown(typed: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
     """The typed arguments as JSON. A default that has no JSON form, or is secret, is left out."""
-    kinds = [*map(type, typed.values())]
-    if _ATOMS.issuperset(kinds) and typed == given and kinds == [type(given[key]) for key in typed]:
-        return given
     args = {}
     for key, value in typed.items():
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
-from pipeline.runtime.services import StateStore
+from pipeline.runtime.services import Services
 from pipeline.values.effects import PRIVATE, TURN, Append, Effect, Scope, Set, scope_of, updated
 from pipeline.values.frozen import EMPTY, FrozenDict, FrozenList
 from pipeline.values.storage import SessionKey
@@ -71,17 +71,17 @@ class RunState:
     Until it is `ready`, the store has yet to be read, or to be given the run's first values.
     """
 
-    __slots__ = ("_first", "_key", "_scopes", "_store", "_stored", "_writing", "local", "ready")
+    __slots__ = ("_first", "_scopes", "_stored", "_writing", "key", "local", "ready", "store")
 
     def __init__(
         self,
         key: SessionKey,
-        store: StateStore,
+        store: Services,
         scopes: Collection[Scope],
         stored: Mapping[str, Any] | None,
-        first: Mapping[str, Any],
+        first: Mapping[str, Any] | None,
     ) -> None:
-        self._key, self._store, self._scopes = key, store, scopes
+        self.key, self.store, self._scopes = key, store, scopes
         self._writing: asyncio.Lock | None = None
         self._stored, self.local = stored or EMPTY, EMPTY
         self._first: Sequence[Effect] = ()
@@ -104,7 +104,7 @@ class RunState:
 
     def detached(self) -> "RunState":
         """A copy whose writes reach no store."""
-        copy = RunState(self._key, self._store, (), None, EMPTY)
+        copy = RunState(self.key, self.store, (), None, None)
         copy.local = {**self._stored, **self.local}
         return copy
 
@@ -116,7 +116,7 @@ class RunState:
                 updated(self.local, own)  # One that does not fit raises before any is stored.
             self._writing = self._writing or asyncio.Lock()
             async with self._writing:  # Or a slow write could put back an older snapshot.
-                self._stored = await self._store.apply(self._key, [*self._first, *lasting])
+                self._stored = await self.store.apply(self.key, [*self._first, *lasting])
                 self._first, self.ready = (), True
         if own:
             self.local = updated(self.local, own)
