@@ -13,7 +13,7 @@ from pipeline.agents.loop import Conversation
 from pipeline.agents.turn import Frame, Turn, first_failure
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
-from pipeline.runtime import Answered, as_async
+from pipeline.runtime import Answered, Failed, Settled, as_async
 from pipeline.stores.base import Transfer
 from pipeline.values.failures import Crashed, HookError, LimitExceeded
 from pipeline.values.messages import Message, ToolCall, ToolResult
@@ -23,7 +23,16 @@ from pipeline.values.payloads import AgentCall, Reply
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 
 
-async def start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
+def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitable[Settled[Reply]]:
+    """Take the user's message through the `run` stack, if that has anything to do, to the agents."""
+    plan, run, first = turn.plan, turn.run, turn.first_agent
+    if not (plan.wraps_replies or turn.pause or run.watcher):
+        return follow(turn, None, first, (0,), Frame(history + (message,), message), True)  # noqa: RUF005
+    stacks = plan.runtime.stacks[plan.root].named(first)  # The root's, whichever agent starts.
+    return run.reply(message, partial(_start, turn), history=history, agent=stacks)
+
+
+async def _start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
     """The innermost handler of the `run` stack."""
     if message.role != "user" or not message.parts:
         raise TypeError("A `run` layer must pass a user Message to `next`.")
@@ -37,7 +46,7 @@ async def start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
     if turn.seeded and turn.journal.preface is not None:
         turn.journal.preface = ctx.history
     frame = Frame(ctx.history + (message, *earlier), message)  # noqa: RUF005 (it copies once)
-    result = await follow(turn, ctx, turn.first_agent, path, frame, leading=True)
+    result = (await follow(turn, ctx, turn.first_agent, path, frame, leading=True)).result
     if type(result) is not Success:
         return result
     turn.succeeded.add(path)
@@ -45,51 +54,62 @@ async def start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
 
 
 async def follow(
-    turn: Turn, parent: Context, name: str, path: Path, frame: Frame, leading: bool = False
-) -> Outcome[Reply]:
+    turn: Turn, parent: Context | None, name: str, path: Path, frame: Frame, leading: bool = False
+) -> Settled[Reply]:
     """Run an agent, then each one that it hands off to. A `leading` one keeps the session."""
-    journal, hop, source = turn.journal, 0, ""
+    hop, source = 0, ""
     while True:
         here = (*path, hop)
         if leading:
             turn.agent = name
         if frame.loop or turn.loops:
             turn.loops[here] = frame.loop
-        if turn.pause and (said := journal.get((*here, Mark.REPLY))) is not None:
-            reply = Reply(said.text, message=said, agent_name=name)
-            transfer = journal.get((*here, Mark.TRANSFER))
-        else:
+        said = turn.journal.get((*here, Mark.REPLY)) if turn.pause else None
+        if said is None:
             call = AgentCall(turn.plan.agents[name], frame.message, source=source)
             handler = partial(_enter, turn, frame, leading and not hop)
             outcome = await turn.run.reply(
                 call, handler, history=frame.messages, at=here, within=parent
             )
-            if not isinstance(outcome, Answered):
-                return outcome.result
+            if type(outcome) is not Answered:
+                return outcome
             reply, transfer = outcome.value, turn.transfers.get(here)
+            if leading and not (transfer or reply.handoff or turn.drafts or turn.outputs):
+                return outcome  # It is stored once it has left the `run` stack.
+            parent = parent or turn.run.context()
             try:
-                if reply.handoff not in (None, transfer and transfer.target):
-                    raise Crashed(
-                        "An `agent` layer cannot hand over. Redirect on `handoff` instead."
-                    )
-                if turn.drafts or turn.outputs:
-                    await drafts.reviewed(turn, parent, here, reply)
-                if transfer is None and leading:
-                    return outcome.result  # It is stored once it has left the `run` stack.
-                journal.note((*here, Mark.REPLY), parent.redacted(reply.message))
-                if transfer is None:
-                    await drafts.save_output(turn, parent, name, reply)
-                else:
-                    journal.note((*here, Mark.TRANSFER), transfer)
+                await _finished(turn, parent, name, here, reply, leading)
             except HookError as failure:
-                return Failure(failure)
+                return Failed(failure, Failure(failure), outcome.site)
+        else:
+            assert parent is not None
+            reply = Reply(said.text, message=said, agent_name=name)
+            outcome = Answered(reply, Success(reply), parent.site)
+            transfer = turn.journal.get((*here, Mark.TRANSFER))
         if transfer is None:
-            return Success(reply)
+            return outcome
         await _keep_reply(turn, parent, here, reply)
         if leading and transfer.messages is not None:
             turn.handed = name, (*path, hop + 1), transfer
         frame = _handed(turn, frame, here, transfer)
         source, name, hop = name, transfer.target, hop + 1
+
+
+async def _finished(
+    turn: Turn, parent: Context, name: str, path: Path, reply: Reply, leading: bool
+) -> None:
+    """Take up a reply that has left its `agent` stack, and note it for a resume."""
+    transfer = turn.transfers.get(path)
+    if reply.handoff not in (None, transfer and transfer.target):
+        raise Crashed("An `agent` layer cannot hand over. Redirect on `handoff` instead.")
+    if turn.drafts or turn.outputs:
+        await drafts.reviewed(turn, parent, path, reply)
+    if transfer or not leading:
+        turn.journal.note((*path, Mark.REPLY), parent.redacted(reply.message))
+    if transfer:
+        turn.journal.note((*path, Mark.TRANSFER), transfer)
+    elif not leading:
+        await drafts.save_output(turn, parent, name, reply)
 
 
 async def _keep_reply(turn: Turn, ctx: Context, path: Path, reply: Reply) -> None:
@@ -118,6 +138,7 @@ async def _enter(
         return Failure(LimitExceeded(message))
     path, earlier = turn.attempt(ctx.site.path)
     if first:
+        turn.entered = True
         await _accepted(turn, frame, ctx, call.message)
         if handover.EDITS in ctx.state:  # It was handed over to on an earlier turn.
             ctx = await handover.as_edited(ctx, frame.message, frame.message)
@@ -171,9 +192,8 @@ async def _delegate(
     message = Message.user(call.args["request"])
     path, earlier = turn.attempt(ctx.site.path)
     parent = ctx.replace(redactions=caller.redactions + ctx.redactions)
-    result = await follow(
-        turn, parent, name, path, Frame((message, *earlier), message, None, depth)
-    )
+    frame = Frame((message, *earlier), message, None, depth)
+    result = (await follow(turn, parent, name, path, frame)).result
     if type(result) is not Success:
         return result  # type: ignore[return-value]
     turn.succeeded.add(path)
@@ -195,7 +215,7 @@ async def _in_order(
     for index in range(last + 1):
         here = (*path, index)
         frame = frame._replace(loop=here) if loop else frame
-        result = await follow(turn, ctx, children[index % len(children)].name, here, frame)
+        result = (await follow(turn, ctx, children[index % len(children)].name, here, frame)).result
         if isinstance(result, Failure) or index == last:
             break
         if loop and await _ends(turn, loop, ctx, here):
@@ -220,7 +240,7 @@ async def _at_once(
     results: dict[int, Outcome[Reply]] = {}
 
     async def branch(index: int, name: str) -> None:
-        results[index] = result = await follow(turn, ctx, name, (*path, index), frame)
+        results[index] = result = (await follow(turn, ctx, name, (*path, index), frame)).result
         if isinstance(result, Failure) and not isinstance(result.failure(), Paused):
             for task in tasks:
                 task.cancel()

@@ -37,6 +37,7 @@ class Plan:
     bound: Mapping[str, BoundAgent]
     parsers: Mapping[str, Callable[[str], Any]]  # For the agents that have an `output_type`.
     runtime: Runtime
+    wraps_replies: bool  # Whether any `run` or `agent` stack has a layer.
 
 
 def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: int) -> Plan:
@@ -58,7 +59,8 @@ def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: 
         max_handoffs=max_handoffs,
     )
     refuse([*idle_layers(agents, runtime), *skipped_policies(bound, runtime)], runtime.waived)
-    return Plan(root.name, agents, bound, parsers, runtime)
+    wraps_replies = any(own.hooks.run or own.hooks.agent for own in runtime.stacks.values())
+    return Plan(root.name, agents, bound, parsers, runtime, wraps_replies)
 
 
 def _reachable(root: BaseAgent) -> dict[str, BaseAgent]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from attrs import evolve, field, frozen
@@ -137,9 +136,7 @@ class Sitting:
         outer = playing.get()
         playing.set(turn)
         try:
-            outcome = await turn.run.reply(
-                message, partial(flow.start, turn), history=history, agent=self._stacks(turn)
-            )
+            outcome = await flow.lead(turn, message, history)
         except BaseException as stop:
             # If this write fails or cannot be awaited, the next run settles the journal instead.
             if not isinstance(stop, GeneratorExit):
@@ -166,11 +163,6 @@ class Sitting:
                 await self._set_aside(_least(turn, message, site))
         await self._abandon(turn)
         return outcome.result
-
-    def _stacks(self, turn: Turn) -> Any:
-        """The `run` layers are the root's, whichever agent starts."""
-        root = self._plan.runtime.stacks[self._plan.root]
-        return root if turn.first_agent == root.name else root.named(turn.first_agent)
 
     def _leaves_a_mark(self, turn: Turn) -> bool:
         """Whether the turn got past the `run` layers, or decided a pause that one of them made."""

@@ -73,6 +73,8 @@ class Stacks:
 
     def named(self, name: str) -> "Stacks":
         """The same stacks, for the calls of another agent."""
+        if name == self.name:
+            return self
         other = copy(self)
         other.name = name
         return other
