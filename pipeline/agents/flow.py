@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from functools import partial
 
+from attrs import evolve
 from returns.result import Failure, Success
 
 from pipeline.agents import drafts, handover
@@ -24,7 +25,7 @@ MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 
 
 def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitable[Settled[Reply]]:
-    """Take the user's message through the `run` stack, if that has anything to do, to the agents."""
+    """Take the user's message to the agents, through the `run` stack unless that is idle."""
     plan, run, first = turn.plan, turn.run, turn.first_agent
     if not (plan.wraps_replies or turn.pause or run.watcher):
         return follow(turn, None, first, (0,), Frame(history + (message,), message), True)  # noqa: RUF005
@@ -122,8 +123,8 @@ async def _keep_reply(turn: Turn, ctx: Context, path: Path, reply: Reply) -> Non
 
 def _handed(turn: Turn, frame: Frame, source: Path, transfer: Transfer) -> Frame:
     if transfer.messages is not None:
-        return frame._replace(messages=transfer.messages)
-    return frame._replace(messages=frame.messages + turn.journal.messages(source))
+        return evolve(frame, messages=transfer.messages)
+    return evolve(frame, messages=frame.messages + turn.journal.messages(source))
 
 
 async def _enter(
@@ -151,15 +152,14 @@ async def _enter(
             if messages[index] == frame.message:
                 messages[index] = call.message
                 break
-        frame = frame._replace(messages=(*messages, *earlier), message=call.message)
+        frame = evolve(frame, messages=(*messages, *earlier), message=call.message)
 
     if isinstance(agent, Workflow):
         body = _at_once if isinstance(agent, Parallel) else _in_order
-        result = await body(turn, agent, ctx, path, frame._replace(depth=frame.depth + 1))
+        result = await body(turn, agent, ctx, path, evolve(frame, depth=frame.depth + 1))
     else:
-        delegate = partial(_delegate, turn, ctx, frame.depth + 1)
-        conversation = Conversation(turn, turn.plan.bound[agent.name], ctx, frame, delegate)
-        result = await conversation.converse(path)
+        bound = turn.plan.bound[agent.name]
+        result = await Conversation(turn, bound, ctx, frame, _delegate).converse(path)
     if type(result) is not Success:
         return result
     turn.succeeded.add(path)
@@ -186,9 +186,10 @@ def lesser(original: Message, edited: Message) -> Message:
 
 
 async def _delegate(
-    turn: Turn, caller: Context, depth: int, name: str, ctx: Context, call: ToolCall
+    calling: Conversation, name: str, ctx: Context, call: ToolCall
 ) -> Outcome[ToolResult]:
     """Run an agent as a tool."""
+    turn, caller, depth = calling.turn, calling.ctx, calling.frame.depth + 1
     message = Message.user(call.args["request"])
     path, earlier = turn.attempt(ctx.site.path)
     parent = ctx.replace(redactions=caller.redactions + ctx.redactions)
@@ -214,14 +215,14 @@ async def _in_order(
     last = len(children) * (loop.max_iterations if loop else 1) - 1
     for index in range(last + 1):
         here = (*path, index)
-        frame = frame._replace(loop=here) if loop else frame
+        frame = evolve(frame, loop=here) if loop else frame
         result = (await follow(turn, ctx, children[index % len(children)].name, here, frame)).result
         if isinstance(result, Failure) or index == last:
             break
         if loop and await _ends(turn, loop, ctx, here):
             break
         await _keep_reply(turn, ctx, here, result.unwrap())
-        frame = frame._replace(messages=frame.messages + turn.journal.messages(here))
+        frame = evolve(frame, messages=frame.messages + turn.journal.messages(here))
     return result
 
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -32,7 +31,7 @@ MAX_CALLS = 1000  # In one model message.
 _TRANSFERRED = "The conversation was handed over."
 
 # Runs the agent of that name as a tool, in a tool call's context.
-Delegating = Callable[[str, Context, ToolCall], Awaitable[Outcome[ToolResult]]]
+Delegating = Callable[["Conversation", str, Context, ToolCall], Awaitable[Outcome[ToolResult]]]
 
 
 @define(eq=False, repr=False)
@@ -116,7 +115,8 @@ class Conversation:
             return outcome.result
         message = outcome.value.message
         if not message.tool_calls:
-            turn.journal.note(path, self.ctx.redacted(message))
+            if turn.plan.wraps_replies:  # Such a layer may yet pause.
+                turn.journal.note(path, self.ctx.redacted(message))
         elif message.text or self.ctx.redactions:
             return await drafts.keep(turn, self.ctx, path, message, agent.name, outcome.site.key)
         else:
@@ -168,8 +168,9 @@ class Conversation:
         outcome: Settled[ToolResult]
         if call.name not in self.bound.transfers:
             listed = tools if self.bound.toolsets else None
+            start = self._announced if turn.emit else self._start
             outcome = await turn.run.tool(
-                call, self._start, tools=listed, history=seen, at=path, within=self.ctx
+                call, start, tools=listed, history=seen, at=path, within=self.ctx
             )
         elif self.ctx.site.path in turn.transfers:
             result = unanswered(call, ToolError("Only one handoff can be made at a time."))
@@ -191,26 +192,27 @@ class Conversation:
                 await turn.journal.write(path, unanswered(call, outcome.result.failure()))
         return outcome.result
 
-    async def _start(self, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
-        """The innermost handler of the `tool` stack."""
-        turn, ok = self.turn, False
-        if (tool := ctx.tool) is None:
-            return await run_tool(ctx, call)
-        emit = turn.emit if turn.emit and not ctx.delegated else None
-        if emit:
-            await resolved(emit(ToolStarted(call.name, call.id, ctx.agent_name)))
-        if turn.journal.guarding:
-            await turn.journal.open()
-        turn.tool_started = True
-        handler = tool.handler
-        run = partial(self.delegate, handler.agent.name) if type(handler) is Delegate else run_tool
+    async def _announced(self, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+        """`_start`, between the events that tell a stream's reader of it."""
+        emit, result = self.turn.emit, None
+        if emit is None or ctx.tool is None or ctx.delegated:
+            return await self._start(ctx, call)
+        await resolved(emit(ToolStarted(call.name, call.id, ctx.agent_name)))
         try:
-            result = await run(ctx, call)
-            ok = type(result) is Success
+            result = await self._start(ctx, call)
             return result
         finally:
-            if emit:
-                emit(ToolFinished(call.name, call.id, ctx.agent_name, ok))
+            emit(ToolFinished(call.name, call.id, ctx.agent_name, type(result) is Success))
+
+    async def _start(self, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+        """The innermost handler of the `tool` stack."""
+        if (tool := ctx.tool) is not None:
+            if self.turn.journal.guarding:
+                await self.turn.journal.open()
+            self.turn.tool_started = True
+            if type(tool.handler) is Delegate:
+                return await self.delegate(self, tool.handler.agent.name, ctx, call)
+        return await run_tool(ctx, call)
 
     async def _hand_off(
         self, path: Path, call: ToolCall, messages: tuple[Message, ...]

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from attrs import define
 from returns.result import Failure
 
 from pipeline import codec
@@ -18,7 +19,8 @@ from pipeline.values.messages import Message, TextChunk
 from pipeline.values.pauses import Path, Paused
 
 
-class Frame(NamedTuple):
+@define
+class Frame:
     """What an agent starts from. It travels beside the `agent` stack, not through it."""
 
     messages: tuple[Message, ...]

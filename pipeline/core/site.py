@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from attrs import define
 
 from pipeline.values.effects import Effect
 from pipeline.values.failures import HookError
@@ -61,7 +63,8 @@ class Invocation(Protocol):
     def note_refusal(self, refusal: HookError, instead_of: HookError | None) -> None: ...
 
 
-class FinalCall(NamedTuple):
+@define
+class FinalCall:
     """A call with the arguments that its tool will get, as JSON in `call` and as `typed` values.
 
     `given` is what they were made from. With a `problem`, the call cannot run.

@@ -41,12 +41,12 @@ def settle(call: ToolCall, tool: Tool | None, pinned: Mapping[str, Any] = EMPTY)
         if not is_incomplete(unfit):
             return unfit
         so_far = mended(given, tool.schema, tool.schema, fill=True)
-        return unfit._replace(call=evolve(call, args=so_far))
+        return evolve(unfit, call=evolve(call, args=so_far))
     except Exception as error:  # A validator of the tool's own.
         problem = ToolError(f"The tool {tool.name} failed.", cause=error)
         return FinalCall(call, tool, given, problem=problem)
     if pinned and (moved := _moved(final.args, given, pinned)):
-        return settle(evolve(call, args={**given, **moved}), tool)._replace(given=given)
+        return evolve(settle(evolve(call, args={**given, **moved}), tool), given=given)
     return FinalCall(final, tool, given, typed)
 
 

@@ -69,7 +69,8 @@ class Stacks:
         positions: Mapping[tuple[Point, int], str],
     ) -> None:
         self.name, self.hooks, self.tools, self.positions = name, hooks, tools, positions
-        self.plain = self._composed(lambda handler, step: handler)
+        self.plain = self._composed(_unwatched)
+        self._mending = cache(partial(_checkpointed, hooks.tool.layers))
 
     def named(self, name: str) -> "Stacks":
         """The same stacks, for the calls of another agent."""
@@ -95,7 +96,14 @@ class Stacks:
             point: _linked(self.hooks.stacks[point], _last(handler, point, spy), point, spy)
             for point, handler in last.items()
         }
-        return handlers | {"tool": _tool_stack(self.hooks.tool.layers, spy)}
+        return handlers | {"tool": _checkpointed(self.hooks.tool.layers, spy, None)}
+
+    def entrance(self, ctx: Context, *, watched: bool) -> Handler[Any, Any]:
+        """A call's stack. A tool call that cannot run passes only the layers that might mend it."""
+        if ctx.final is None or ctx.final.problem is None:
+            return (self.watched if watched else self.plain)[ctx.site.point]
+        chosen = _may_complete if is_incomplete(ctx.final) else _may_mend
+        return self._mending(_watching if watched else _unwatched, chosen)
 
     async def vetted(self, ctx: Context, request: ModelRequest) -> ModelRequest:
         """The request without the provider's tools that a tool policy would not let through.
@@ -139,6 +147,10 @@ def _may_refuse(layer: Layer[Any, Any]) -> bool:
 
 def _judges(layer: Layer[Any, Any]) -> bool:
     return "policy" in layer.roles or "audit" in layer.roles
+
+
+def _unwatched(handler: Handler[Any, Any], step: Step) -> Handler[Any, Any]:
+    return handler
 
 
 def _watching(handler: Handler[Any, Any], step: Step) -> Handler[Any, Any]:
@@ -214,7 +226,7 @@ async def _run(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
     else:
         if site.started and final.typed:  # The last attempt may have changed its values.
             again = settle(evolve(call, args=final.given), final.tool, call.args)
-            ctx = ctx.replace(final=again._replace(call=call))
+            ctx = ctx.replace(final=evolve(again, call=call))
         site.started = True
         result = await site.handler(ctx, call)
     if site.run.secrets and isinstance(result, Success | Failure):
@@ -248,19 +260,6 @@ def _may_mend(layer: Layer[Any, Any]) -> bool:
 
 def _may_complete(layer: Layer[Any, Any]) -> bool:
     return not _judges(layer)  # Any other may be there to supply an argument.
-
-
-def _tool_stack(layers: Layers, spy: Spy) -> Handler[ToolCall, ToolResult]:
-    """A call that cannot run as it is passes only the layers that might put it right."""
-    fit = _checkpointed(layers, spy, None)
-    unfit = cache(partial(_checkpointed, layers, spy))
-
-    def enter(ctx: Context, call: ToolCall) -> Awaitable[Outcome[ToolResult]]:
-        if ctx.final is None or ctx.final.problem is None:
-            return fit(ctx, call)
-        return unfit(_may_complete if is_incomplete(ctx.final) else _may_mend)(ctx, call)
-
-    return enter
 
 
 def _checkpointed(layers: Layers, spy: Spy, chosen: Choice | None) -> Handler[ToolCall, ToolResult]:

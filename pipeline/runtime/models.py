@@ -1,7 +1,7 @@
 """A model is any handler of requests. This is what makes calling one safe and counted."""
 
 from collections.abc import Awaitable
-from operator import attrgetter
+from functools import partial
 from typing import Any, TypeAlias
 
 from attrs import evolve
@@ -19,7 +19,6 @@ from pipeline.values.payloads import ModelRequest, ModelResponse
 from pipeline.values.usage import NO_USAGE, ModelName, Usage
 
 Model: TypeAlias = Handler[ModelRequest, ModelResponse]
-_id_of = attrgetter("id")
 
 
 class Route:
@@ -40,17 +39,10 @@ class Route:
     async def ask(self, ctx: Context, request: ModelRequest) -> Outcome[ModelResponse]:
         """The model's result. Whatever it reports and did not itself spend is counted here."""
         name, model = self.name, self._own
-        spent: list[Usage] = []
         if self._with_name and request.model not in ("", name):
             name, model = request.model, self._with_name(request.model)
-
-        def tally(usage: Usage, spender: ModelName) -> None:
-            spent.append(usage)
-            for meter in ctx.meters:
-                meter(usage, spender if spender.model else ModelName(spender, name, self.model))
-
-        own = ctx.with_meters((tally,))
-        result = await model(own, request)
+        spent: list[Usage] = []
+        result = await model(ctx.with_meters((partial(self._tally, ctx, name, spent),)), request)
         if type(result) is Success:
             answer = result.unwrap()
         else:  # The link says what is wrong with any other.
@@ -61,6 +53,13 @@ class Route:
         if type(answer) is ModelResponse and not answer.message.parts:
             return self.if_empty(result, name)
         return result
+
+    def _tally(
+        self, ctx: Context, name: str, spent: list[Usage], usage: Usage, spender: ModelName
+    ) -> None:
+        spent.append(usage)
+        for meter in ctx.meters:
+            meter(usage, spender if spender.model else ModelName(spender, name, self.model))
 
     def if_empty(self, result: Outcome[ModelResponse], name: str) -> Outcome[ModelResponse]:
         """What to give for a response that says and does nothing."""
@@ -97,10 +96,17 @@ def metered(model: Model) -> Model:
 
 def fit_for_history(response: ModelResponse) -> ModelResponse:
     """The response as the model's own message, with an id of its own on each call."""
-    message, calls = response.message, response.message.tool_calls
-    named = all(map(_id_of, calls)) and (len(calls) < 2 or len({*map(_id_of, calls)}) == len(calls))
-    if named and message.role == "model":
-        return response
+    message, ids = response.message, {""}
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            if part.id in ids:
+                return _renamed(response)
+            ids.add(part.id)
+    return response if message.role == "model" else _renamed(response)
+
+
+def _renamed(response: ModelResponse) -> ModelResponse:
+    message = response.message
     taken, parts = {""}, []
     for part in message.parts:
         if isinstance(part, ToolCall):

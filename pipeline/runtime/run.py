@@ -93,7 +93,7 @@ class Run:
         watcher: Watcher | None,
         on_write: Callable[[Sequence[Effect]], None] | None,
     ) -> None:
-        self._setup = setup
+        self._setup, self._caps = setup, setup.caps
         self.id, self.key, self.services = id, state.key, state.store
         self._state: RunState | TrialState = state
         self.state = state.snapshot()
@@ -107,6 +107,7 @@ class Run:
         self._refusals: dict[int, HookError] = {}
         self._paused: dict[Path, PausedCall] = {}
         self._resumed: Collection[Path] = ()
+        self._wary = not state.ready
 
     @property
     def agents(self) -> Mapping[str, Any]:
@@ -134,18 +135,19 @@ class Run:
         path = (self._round,) if at is None else at
         within = within or self.context()
         stacks = within.site.owner if agent is None else self._stacks_of(agent)
-        redactions, channel = within.redactions, within.channel
-        site = Site(self, stacks, "model", path, route.name, route, within.site, redactions)
-        if channel is _UNHEARD or not within.streaming:
-            channel = None
-        ctx = Context(site, self.state, channel, request.messages, redactions, within.meters)
+        site = Site(self, stacks, "model", path, route.name, route, within.site, within.redactions)
+        channel = within.channel if within.channel is not _UNHEARD and within.streaming else None
+        ctx = Context(site, self.state, channel, request.messages, site.redactions, within.meters)
         self._model_calls += path not in self._resumed
-        over = (
-            self._over("model_calls") if self._model_calls > self._setup.caps.model_calls else None
-        )
+        is_over = self._model_calls > self._caps.model_calls
         if request.provider_tools:  # Before the layers too, as one of them may ask another model.
             request = await stacks.vetted(await ctx.apply(), request)
-        result = await self._through(ctx, request, over)
+        if is_over or self._wary or self.watcher:
+            result = await self._warily(
+                ctx, request, self._over("model_calls") if is_over else None
+            )
+        else:
+            result = await stacks.plain["model"](ctx, request)
         if type(result) is not Success:
             return self._stopped(ctx, result)
         self._round += 1
@@ -173,14 +175,17 @@ class Run:
         stacks = within.site.owner if agent is None else self._stacks_of(agent)
         site = Site(self, stacks, "tool", path, call.name, handler, within.site, ())
         site.tools = stacks.tools if tools is None else {tool.name: tool for tool in tools}
-        if path in self._paused:
+        if self._paused and path in self._paused:
             final = self._resettled(site, call)
         else:
             final = settle(call, site.tools.get(call.name))
         ctx = Context(site, self.state, None, history, (), within.meters, final)
-        result = await self._through(ctx, final.call)
-        if final.problem and not site.started and _failed_with(result, Crashed):
-            result = Failure(final.problem)  # A layer tripped over arguments that were no good.
+        if final.problem or self._wary or self.watcher:
+            result = await self._warily(ctx, final.call)
+            if final.problem and not site.started and _failed_with(result, Crashed):
+                result = Failure(final.problem)  # A layer tripped over arguments that were no good.
+        else:
+            result = await stacks.plain["tool"](ctx, final.call)
         return self._told(ctx, call, result)
 
     async def handoff(
@@ -202,8 +207,8 @@ class Run:
         site = Site(self, stacks, "handoff", path, handoff.target, handler, within.site, redactions)
         ctx = Context(site, self.state, None, handoff.messages, redactions, within.meters, final)
         self._handoffs += path not in self._resumed
-        over = self._over("handoffs") if self._handoffs > self._setup.caps.handoffs else None
-        return self._told(ctx, call, await self._through(ctx, handoff, over))
+        over = self._over("handoffs") if self._handoffs > self._caps.handoffs else None
+        return self._told(ctx, call, await self._warily(ctx, handoff, over))
 
     async def reply(
         self,
@@ -231,7 +236,10 @@ class Run:
             site = Site(self, stacks, "agent", at or (name,), name, handler, outer, redactions)
             site.message = payload.message
         ctx = Context(site, self.state, channel, history, redactions, meters)
-        result = await self._through(ctx, payload)
+        if self._wary or self.watcher:
+            result = await self._warily(ctx, payload)
+        else:
+            result = await stacks.plain[site.point](ctx, payload)
         if type(result) is not Success:
             return self._stopped(ctx, result)
         return Answered(result.unwrap(), result, site)
@@ -264,16 +272,13 @@ class Run:
 
     def _over(self, what: str) -> HookError:
         advice = f"If that many are expected, raise `max_{what}`."
-        cap = f"{getattr(self._setup.caps, what)} {what.replace('_', ' ')}"
+        cap = f"{getattr(self._caps, what)} {what.replace('_', ' ')}"
         return LimitExceeded(f"The run reached its cap of {cap}. {advice}", layer=f"max_{what}")
 
-    def _through(self, ctx: Context, payload: Any, objection: HookError | None = None) -> Any:
-        """What to await for a call's result."""
-        if objection or self._resumed or self.watcher or not self._state.ready:
-            return self._if_fit(ctx, payload, objection)
-        return ctx.site.owner.plain[ctx.site.point](ctx, payload)
-
-    async def _if_fit(self, ctx: Context, payload: Any, objection: HookError | None) -> Any:
+    async def _warily(
+        self, ctx: Context, payload: Any, objection: HookError | None = None
+    ) -> Outcome[Any]:
+        """Enter a stack, if a pause or an `objection` lets the call, and once state is read."""
         site = ctx.site
         site.resumed = site.path in self._resumed
         if paused := self._paused.get(site.path) if site.resumed else None:
@@ -289,10 +294,11 @@ class Run:
             ctx = ctx.latest() if self._state.ready else await ctx.apply()
         except HookError as failure:
             return Failure(failure)
+        self._wary = bool(self._resumed)
         if site.point == "tool" and isinstance(ctx.decision, Reject) and ctx.decision.reason:
             site.redactions = await site.owner.redactions(ctx, payload)
-        handlers = site.owner.watched if self.watcher else site.owner.plain
-        return await handlers[site.point](ctx, payload)
+        stack: Handler[Any, Any] = site.owner.entrance(ctx, watched=bool(self.watcher))
+        return await stack(ctx, payload)
 
     def _resettled(self, site: Site, call: ToolCall) -> FinalCall:
         """A paused call's final form, after any edit. Its decisions are put in the same terms."""
@@ -317,20 +323,21 @@ class Run:
         refusal = pauses.rejection(site) if site.decisions else None
         if refusal and (type(result) is Success or _failed_with(result, Denied, ToolError, Paused)):
             result = attributed(refusal, ctx, "reviewer", result)  # Whatever a layer answered.
+        kind: type[Answered[Any] | Refused] = Answered
         if type(result) is Success:
             value = result.unwrap()
         elif isinstance(failure := result.failure(), Denied | ToolError):
             value = unanswered(call, failure)
+            kind = Refused if isinstance(failure, Denied) else Answered
         else:
             return self._stopped(ctx, result, call)
-        self._paused.pop(site.path, None)
+        if self._paused:
+            self._paused.pop(site.path, None)
         if isinstance(value, ToolResult):
             value = pauses.noting_edit(value, site) if site.decisions else value
             if value.call_id != call.id or value.name != call.name:
                 value = evolve(value, name=call.name, call_id=call.id)
-        if type(result) is Failure and isinstance(result.failure(), Denied):
-            return Refused(value, result, site)
-        return Answered(value, result, site)
+        return kind(value, result, site)
 
     def _stopped(
         self, ctx: Context, result: Outcome[Any], call: ToolCall | None = None
@@ -389,14 +396,14 @@ class Run:
         """
         calls = {tuple(at): PausedCall.from_json(call) for at, call in saved.get("calls", ())}
         self._paused |= calls
-        self._resumed = {*self._resumed, *calls}
+        self._resumed, self._wary = {*self._resumed, *calls}, True
         self.usage += Usage(**saved.get("usage", {})).beyond(self.usage)
         self._provided = {**self._provided, **pauses.decide(self._paused, decisions)}
 
     def decide(self, at: Path, *decisions: Decided) -> None:
         """Say what was decided about a call, for a host that keeps its pauses itself."""
         self._paused[at] = PausedCall("", decisions=decisions)
-        self._resumed = {*self._resumed, at}
+        self._resumed, self._wary = {*self._resumed, at}, True
 
     def saved(self) -> dict[str, Any]:
         """All that a later run needs to go on with this turn, as JSON data. It holds no secret."""
@@ -419,6 +426,7 @@ class Run:
         self._paused = {tuple(at): PausedCall.from_json(it) for at, it in saved.get("calls", ())}
         self._provided = pauses.decide(self._paused, decisions)
         self._resumed = {path[:end] for path in self._paused for end in range(len(path) + 1)}
+        self._wary = True
 
     # Text that is not the reply
 

@@ -27,6 +27,7 @@ logger = logging.getLogger("pipeline.tools")
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every provider accepts.
 TRANSFER = "transfer_to_"  # With an agent's name, the tool by which a model hands over to it.
+_SEARCHED = (dict, list, tuple)  # For images and files in a result.
 
 
 @frozen(eq=False, repr=False)
@@ -39,9 +40,10 @@ class _Function:
     is_async: bool
 
     def __call__(self, ctx: Context, call: ToolCall) -> Awaitable[Any]:
-        final = ctx.final
-        is_settled = final and final.call is call and final.tool and final.tool.handler is self
-        args = final.typed if final and is_settled else self.prepare(call.args)[1]
+        return self.start(self.prepare(call.args)[1], ctx)
+
+    def start(self, args: Mapping[str, Any], ctx: Context) -> Awaitable[Any]:
+        """Call the function with arguments that `prepare` has typed."""
         if self.is_async:
             return self._invoke(args, ctx)  # type: ignore[no-any-return]
         return on_thread(partial(self._invoke, args), ctx, self.fn)
@@ -107,9 +109,12 @@ def as_tool(given: Tool | Callable[..., Any]) -> Tool:
 
 async def run_tool(ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
     """Run `ctx.tool`, and make an outcome of whatever happens."""
-    if (found := ctx.tool) is None:
+    final = ctx.final
+    if final is None or (found := final.tool) is None:
         return Failure(ToolError(f"There is no tool named {call.name!r}."))
     try:
+        if type(found.handler) is _Function and final.call is call:
+            return _outcome(await found.handler.start(final.typed, ctx), call)
         return _outcome(await _started(found.handler, ctx, call), call)
     except HookError as failure:
         return Failure(failure)
@@ -161,11 +166,11 @@ def _without_media(value: Any, media: list[Media], depth: int = 4) -> Any:
     if isinstance(value, Media):
         media.append(value)
         return f"[Attachment {len(media)}: {value.name or value.mime_type}]"
-    if depth and type(value) in (list, tuple) and len(value) <= 1000:
-        return [_without_media(item, media, depth - 1) for item in value]
-    if depth and type(value) is dict and len(value) <= 1000:
+    if type(value) not in _SEARCHED or not depth or len(value) > 1000:
+        return value
+    if type(value) is dict:
         return {key: _without_media(item, media, depth - 1) for key, item in value.items()}
-    return value
+    return [_without_media(item, media, depth - 1) for item in value]
 
 
 def without_secrets(text: str, secrets: frozenset[str]) -> str:
