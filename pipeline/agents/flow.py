@@ -12,6 +12,7 @@ from pipeline.agents.agent import Loop, Parallel, Workflow
 from pipeline.agents.journal import USER, Mark
 from pipeline.agents.loop import Conversation
 from pipeline.agents.turn import Frame, Turn, first_failure
+from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
 from pipeline.runtime import Answered, Failed, Settled, as_async
@@ -24,13 +25,16 @@ from pipeline.values.payloads import AgentCall, Reply
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 
 
-def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitable[Settled[Reply]]:
-    """Take the user's message to the agents, through the `run` stack unless that is idle."""
+async def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Settled[Reply]:
+    """Take the user's message through the `run` stack, and on to the first agent."""
     plan, run, first = turn.plan, turn.run, turn.first_agent
-    if not (plan.wraps_replies or turn.pause or run.watcher):
-        return follow(turn, None, first, (0,), Frame(history + (message,), message), True)  # noqa: RUF005
-    stacks = plan.runtime.stacks[plan.root].named(first)  # The root's, whichever agent starts.
-    return run.reply(message, partial(_start, turn), history=history, agent=stacks)
+    if plan.wraps_replies or turn.pause or run.watcher or handover.EDITS in run.state:
+        stacks = plan.runtime.stacks[plan.root].named(first)  # The root's, whichever agent starts.
+        return await run.reply(message, partial(_start, turn), history=history, agent=stacks)
+    turn.is_direct = turn.entered = True
+    await turn.journal.write(USER, message)
+    frame = Frame(history + (message,), message)  # noqa: RUF005 (it copies once)
+    return await follow(turn, None, first, (0,), frame, leading=True)
 
 
 async def _start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
@@ -68,7 +72,10 @@ async def follow(
         said = turn.journal.get((*here, Mark.REPLY)) if turn.pause else None
         if said is None:
             call = AgentCall(turn.plan.agents[name], frame.message, source=source)
-            handler = partial(_enter, turn, frame, leading and not hop)
+            if turn.is_direct:
+                handler = partial(_act, turn, frame, (*here, 0))
+            else:
+                handler = partial(_enter, turn, frame, leading and not hop)
             outcome = await turn.run.reply(
                 call, handler, history=frame.messages, at=here, within=parent
             )
@@ -131,15 +138,10 @@ async def _enter(
     turn: Turn, frame: Frame, first: bool, ctx: Context, call: AgentCall
 ) -> Outcome[Reply]:
     """The innermost handler of an `agent` stack: one attempt, with the layers' edits made."""
-    agent = turn.plan.agents[ctx.site.subject]
-    if call.agent is not agent:
+    if call.agent is not turn.plan.agents[ctx.site.subject]:
         raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
-    if frame.depth > MAX_NESTING:
-        message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
-        return Failure(LimitExceeded(message))
     path, earlier = turn.attempt(ctx.site.path)
     if first:
-        turn.entered = True
         await _accepted(turn, frame, ctx, call.message)
         if handover.EDITS in ctx.state:  # It was handed over to on an earlier turn.
             ctx = await handover.as_edited(ctx, frame.message, frame.message)
@@ -153,17 +155,25 @@ async def _enter(
                 messages[index] = call.message
                 break
         frame = evolve(frame, messages=(*messages, *earlier), message=call.message)
-
-    if isinstance(agent, Workflow):
-        body = _at_once if isinstance(agent, Parallel) else _in_order
-        result = await body(turn, agent, ctx, path, evolve(frame, depth=frame.depth + 1))
-    else:
-        bound = turn.plan.bound[agent.name]
-        result = await Conversation(turn, bound, ctx, frame, _delegate).converse(path)
+    result = await _act(turn, frame, path, ctx, call)
     if type(result) is not Success:
         return result
     turn.succeeded.add(path)
     return drafts.presented(turn, ctx.site.path, result)
+
+
+def _act(
+    turn: Turn, frame: Frame, path: Path, ctx: Context, call: AgentCall
+) -> Awaitable[Outcome[Reply]]:
+    """The work of an agent or a workflow."""
+    agent = call.agent
+    if frame.depth > MAX_NESTING:
+        message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
+        return resolved(Failure(LimitExceeded(message)))
+    if isinstance(agent, Workflow):
+        body = _at_once if isinstance(agent, Parallel) else _in_order
+        return body(turn, agent, ctx, path, evolve(frame, depth=frame.depth + 1))
+    return Conversation(turn, turn.plan.bound[agent.name], ctx, frame, _delegate).converse(path)
 
 
 def _accepted(turn: Turn, frame: Frame, ctx: Context, message: Message) -> Awaitable[None]:

@@ -115,7 +115,7 @@ class Conversation:
             return outcome.result
         message = outcome.value.message
         if not message.tool_calls:
-            if turn.plan.wraps_replies:  # Such a layer may yet pause.
+            if not turn.is_direct:  # A layer may yet pause on the reply.
                 turn.journal.note(path, self.ctx.redacted(message))
         elif message.text or self.ctx.redactions:
             return await drafts.keep(turn, self.ctx, path, message, agent.name, outcome.site.key)

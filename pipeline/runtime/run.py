@@ -143,9 +143,8 @@ class Run:
         if request.provider_tools:  # Before the layers too, as one of them may ask another model.
             request = await stacks.vetted(await ctx.apply(), request)
         if is_over or self._wary or self.watcher:
-            result = await self._warily(
-                ctx, request, self._over("model_calls") if is_over else None
-            )
+            over = self._over("model_calls") if is_over else None
+            result = await self._warily(ctx, request, over)
         else:
             result = await stacks.plain["model"](ctx, request)
         if type(result) is not Success:
@@ -263,11 +262,12 @@ class Run:
 
     def _stacks_of(self, agent: Any) -> Stacks:
         """An agent that the runtime was not told of has the hooks of its first."""
+        known = self._setup.stacks
+        if agent in known:
+            return known[agent]
         if type(agent) is Stacks:
             return agent
-        if agent in self._setup.stacks:
-            return self._setup.stacks[agent]
-        first = next(iter(self._setup.stacks.values()))
+        first = next(iter(known.values()))
         return first.named(agent) if agent else first
 
     def _over(self, what: str) -> HookError:

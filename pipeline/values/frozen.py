@@ -64,7 +64,6 @@ EMPTY: Mapping[str, Any] = FrozenDict()
 _NESTED = (dict, list)
 _FROZEN = frozenset({type(None), bool, FrozenDict, FrozenList})
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
-_WORD = 2**63
 _TOO_LONG = 10**MAX_DIGITS
 
 
@@ -103,12 +102,9 @@ def _freeze(value: Any, depth: int, room: list[int]) -> Any:
         _spend(room, len(value))
         return value
     if kind is int:
-        if abs(value) >= _TOO_LONG:
-            raise LimitExceeded(f"A number has over {MAX_DIGITS:,} digits. Pass it as text.")
-        room[0] -= value.bit_length() // 64 * 20
-        return value
+        return value if value.bit_length() < 64 else _long_number(value, room)
     if kind is dict:
-        return _freeze_items(value.items(), depth, room)
+        return _freeze_dict(value, depth, room)
     if kind is list or kind is tuple:
         return _freeze_each(value, depth, room)
     if kind is float:
@@ -116,6 +112,13 @@ def _freeze(value: Any, depth: int, room: list[int]) -> Any:
     if kind is FrozenDict or kind is FrozenList:
         _measure(value, depth + MAX_DEPTH, room)  # So that any frozen value can be wrapped.
     return value if kind in _FROZEN else _freeze_other(value, depth, room)
+
+
+def _long_number(number: int, room: list[int]) -> int:
+    if abs(number) >= _TOO_LONG:
+        raise LimitExceeded(f"A number has over {MAX_DIGITS:,} digits. Pass it as text.")
+    _spend(room, number.bit_length() // 3)
+    return number
 
 
 def _freeze_each(items: Iterable[Any], depth: int, room: list[int]) -> FrozenList:
@@ -128,19 +131,19 @@ def _freeze_each(items: Iterable[Any], depth: int, room: list[int]) -> FrozenLis
     return FrozenList(frozen)
 
 
-def _freeze_items(items: Iterable[tuple[Any, Any]], depth: int, room: list[int]) -> FrozenDict:
+def _freeze_dict(data: Mapping[Any, Any], depth: int, room: list[int]) -> FrozenDict:
     if not depth:
         raise _too_deep()
     frozen = {}
-    for key, item in items:
+    for key, item in data.items():
         name = key if type(key) is str else as_text(freeze(key))
         room[0] -= ITEM_SIZE + len(name)
         if room[0] < 0:
             raise _too_large()
-        if name in frozen:
-            raise TypeError("Two keys of a dict are the same once written as text. Rename one.")
-        is_small = type(item) is int and -_WORD < item < _WORD
+        is_small = type(item) is int and item.bit_length() < 64
         frozen[name] = item if is_small else _freeze(item, depth - 1, room)
+    if len(frozen) < len(data):
+        raise TypeError("Two keys of a dict are the same once written as text. Rename one.")
     return FrozenDict(frozen)
 
 
@@ -151,11 +154,11 @@ def _freeze_other(value: Any, depth: int, room: list[int]) -> Any:
     if hasattr(type(value), "__pydantic_serializer__"):
         return _freeze(_dumped(value, room), depth, room)
     if isinstance(value, Mapping):
-        return _freeze_items(value.items(), depth, room)
+        return _freeze_dict(value, depth, room)
     if isinstance(value, (*_COLLECTIONS, Iterator)):
         return _freeze_each(value, depth, room)
     if is_dataclass(type(value)):
-        return _freeze_items(((f.name, getattr(value, f.name)) for f in fields(value)), depth, room)
+        return _freeze_dict({f.name: getattr(value, f.name) for f in fields(value)}, depth, room)
     if attrs.has(type(value)):
         return _freeze(attrs.asdict(value, recurse=False), depth, room)
     if isinstance(value, bytes | bytearray):
@@ -254,6 +257,11 @@ def map_strings(value: Any, fn: Callable[[str], str]) -> Any:
         # Two redacted keys may read the same, and neither entry should be lost.
         mapped[f"{name} #{len(mapped) + 1}" if name in mapped else name] = map_strings(item, fn)
     return mapped
+
+
+def setters(cls: type) -> list[Callable[[Any, Any], None]]:
+    """What sets each field of a frozen class, for a constructor that is written out."""
+    return [vars(cls)[field.name].__set__ for field in attrs.fields(cls)]
 
 
 def as_text(value: object) -> str:

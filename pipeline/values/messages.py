@@ -15,7 +15,7 @@ from attrs.exceptions import FrozenInstanceError
 from attrs.validators import instance_of
 
 from pipeline.values.display import Drawn
-from pipeline.values.frozen import EMPTY, as_text, freeze, freeze_mapping, map_strings
+from pipeline.values.frozen import EMPTY, as_text, freeze, freeze_mapping, map_strings, setters
 
 
 class Text(str):
@@ -51,9 +51,7 @@ class TextChunk:
         _set_message_id(self, message_id)
 
 
-_set_text, _set_agent_name, _set_message_id = (
-    vars(TextChunk)[name].__set__ for name in ("text", "agent_name", "message_id")
-)
+_set_text, _set_agent_name, _set_message_id = setters(TextChunk)
 
 
 @frozen
@@ -151,17 +149,7 @@ class ToolResult:
 
 Part: TypeAlias = str | Thought | Media | ToolCall | ToolResult | Opaque
 Role: TypeAlias = Literal["user", "model", "tool"]
-_PART_TYPES = frozenset({str, Text, ToolCall, ToolResult, Thought, Media, Opaque})
-_set = object.__setattr__
-
-
-def _check_parts(parts: Iterable[object]) -> None:
-    for part in parts:
-        if not isinstance(part, tuple(_PART_TYPES)):
-            raise TypeError(
-                f"A {type(part).__name__} cannot be part of a message. Use a str, or "
-                "Media(mime_type, data) for an image or a file."
-            )
+_PART_TYPES = (str, ToolCall, ToolResult, Thought, Media, Opaque)
 
 
 class _Remembering:
@@ -186,11 +174,15 @@ class Message(_Remembering, Drawn):
             raise ValueError(f"A message's role is 'user', 'model' or 'tool', not {role!r}.")
         if type(parts) is not tuple:
             parts = (parts,) if isinstance(parts, str) else tuple(parts)
-        if not _PART_TYPES.issuperset(map(type, parts)):
-            _check_parts(parts)
-        _set(self, "role", role)
-        _set(self, "parts", parts)
-        _set(self, "provider", provider if provider is EMPTY else freeze_mapping(provider))
+        for part in parts:
+            if not isinstance(part, _PART_TYPES):
+                raise TypeError(
+                    f"A {type(part).__name__} cannot be part of a message. Use a str, or "
+                    "Media(mime_type, data) for an image or a file."
+                )
+        _set_role(self, role)
+        _set_parts(self, parts)
+        _set_provider(self, provider if provider is EMPTY else freeze_mapping(provider))
 
     @staticmethod
     def user(*parts: Part) -> "Message":
@@ -210,9 +202,11 @@ class Message(_Remembering, Drawn):
     @property
     def text(self) -> str:
         """The text parts, joined."""
-        if len(self.parts) == 1 and type(only := self.parts[0]) in (str, ToolCall):
-            return only if type(only) is str else ""
-        return "".join([part for part in self.parts if isinstance(part, str)])
+        text = ""
+        for part in self.parts:
+            if isinstance(part, str):
+                text += part
+        return text
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
@@ -284,6 +278,8 @@ class Message(_Remembering, Drawn):
         removed = set(Counter(_words(self.text)) - Counter(_words(edited.text)))
         return edited.without_copies(lambda text: _repeats(text, removed)) if removed else edited
 
+
+_set_role, _set_parts, _set_provider = setters(Message)
 
 # The fields of provider data that name or sign something, and so repeat no text.
 _LABEL = re.compile(r"signature|encrypted|(^|_)(id|type|status|role|format|field|phase|provider)$")
