@@ -117,10 +117,9 @@ def transcript(
     """
     messages: list[Message] = []
     round: Path | None = None
-    for path in sorted(steps):
+    for path, message, audience in sorted(steps.values()):
         if round is not None and path[: len(round)] == round:
             continue  # A result, or the private work of an agent used as a tool.
-        _, message, audience = steps[path]
         if not isinstance(message, Message) or audience not in audiences or not message.parts:
             continue
         messages.append(message)

@@ -28,6 +28,7 @@ from pipeline.values.pauses import Path
 from pipeline.values.payloads import Handoff, ModelRequest, Reply, Tool
 
 MAX_CALLS = 1000  # In one model message.
+_TOLD = (Answered, Refused)
 _TRANSFERRED = "The conversation was handed over."
 
 # Runs the agent of that name as a tool, in a tool call's context.
@@ -52,28 +53,29 @@ class Conversation:
             here = (*path, round)
             try:
                 tools = await self._listed() if bound.toolsets else bound.offered
-                asked = await self._ask(here, messages, tools)
+                message = await self._ask(here, messages, tools)
             except HookError as failure:
                 return Failure(failure)
-            if not isinstance(asked, Message):
-                return asked
-            message = asked
+            if not isinstance(message, Message):
+                return message
             if not (calls := message.tool_calls):
                 break
             messages += (message,)
             if len(calls) == 1 and calls[0].name not in bound.transfers:
                 only = await self._answer((*here, 0), calls[0], messages, tools)
-                results = [only] if isinstance(only, ToolResult) else only
+                if not isinstance(only, ToolResult):
+                    return only
+                results, final = (only,), only if only.final else None
             else:
                 results = await self._answer_together(here, calls, messages, tools)
-            if not isinstance(results, list):
-                return results
-            if transfer := turn.transfers.get(self.ctx.site.path):
-                return Success(
-                    Reply(agent_name=name, handoff=transfer.target, usage=turn.run.usage)
-                )
-            if final := [result for result in results if result.final]:
-                message = Message.model(final[0].text)
+                if not isinstance(results, tuple):
+                    return results
+                if transfer := turn.transfers.get(self.ctx.site.path):
+                    reply = Reply(agent_name=name, handoff=transfer.target, usage=turn.run.usage)
+                    return Success(reply)
+                final = next((result for result in results if result.final), None)
+            if final:
+                message = Message.model(final.text)
                 await self.ctx.send(TextChunk(message.text, name, f"{self.ctx.call_key}final/"))
                 break
             turn.journal.rounds[here] = answered = Message("tool", results)
@@ -95,7 +97,8 @@ class Conversation:
         self, path: Path, messages: tuple[Message, ...], tools: tuple[Tool, ...]
     ) -> Message | Outcome[Reply]:
         """The model's next message, entered in the journal; or the failure that ends the agent."""
-        turn, bound, agent = self.turn, self.bound, self.bound.agent
+        turn, bound = self.turn, self.bound
+        agent = bound.agent
         if turn.pause and isinstance(replayed := turn.journal.get(path), Message):
             return turn.drafts[path].message if path in turn.drafts else replayed
         if turn.handovers and (target := turn.handovers.pop(agent.name, None)):
@@ -129,7 +132,7 @@ class Conversation:
         calls: Sequence[ToolCall],
         seen: tuple[Message, ...],
         tools: tuple[Tool, ...],
-    ) -> list[ToolResult] | Outcome[Any]:
+    ) -> tuple[ToolResult, ...] | Outcome[Any]:
         """The results in order, or the failure that ends the agent.
 
         Tools run at once, and none is cancelled for another's failure. A handoff waits for them.
@@ -154,7 +157,7 @@ class Conversation:
                 results[index] = result = await self._answer((*path, index), call, messages, tools)
                 if not isinstance(result, ToolResult):
                     return result
-        return results
+        return tuple(results)
 
     async def _answer(
         self, path: Path, call: ToolCall, seen: tuple[Message, ...], tools: tuple[Tool, ...]
@@ -178,12 +181,12 @@ class Conversation:
             return result
         else:
             outcome = await self._hand_off(path, call, seen)
+        if isinstance(outcome, _TOLD) and isinstance(result := outcome.value, ToolResult):
+            if result.ends_loop and self.frame.loop:
+                turn.loops_ended.add(self.frame.loop)
+            await turn.journal.write(path, result)
+            return result
         match outcome:
-            case Answered(value=result) | Refused(value=ToolResult() as result):
-                if result.ends_loop and self.frame.loop:
-                    turn.loops_ended.add(self.frame.loop)
-                await turn.journal.write(path, result)
-                return result
             case Suspended():
                 pass
             case Failed(InvalidInput(point=None)):

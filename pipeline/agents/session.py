@@ -12,10 +12,10 @@ from pipeline.agents.agent import Workflow
 from pipeline.agents.journal import USER, Journal, transcript
 from pipeline.agents.migration import saved_of
 from pipeline.agents.plan import Plan
-from pipeline.agents.turn import Turn, playing
+from pipeline.agents.turn import Turn
 from pipeline.core.layer import Outcome
 from pipeline.core.site import Site
-from pipeline.runtime import Answered, Emit, Failed, Refused, Run, Suspended
+from pipeline.runtime import Answered, Emit, Failed, Refused, Run, Settled, Suspended
 from pipeline.runtime.outcomes import WITHHELD
 from pipeline.runtime.run import moved
 from pipeline.runtime.state import Snapshot
@@ -133,8 +133,7 @@ class Sitting:
         history = self._history
         if handover.VIEW in turn.run.state:
             history = await handover.visible(turn, history)
-        outer = playing.get()
-        playing.set(turn)
+        turn.run.driver = turn
         try:
             outcome = await flow.lead(turn, message, history)
         except BaseException as stop:
@@ -144,14 +143,19 @@ class Sitting:
                     await self._abandon(turn)
             raise
         finally:
-            playing.set(outer)
+            turn.run.driver = None  # Or only the garbage collector could free the two.
+        if not turn.entered and turn.seeded and turn.journal.preface:
+            turn.journal.preface = tuple(map(outcome.site.redacted, turn.journal.preface))
+        if type(outcome) is not Answered:
+            return await self._stopped(turn, message, outcome)
+        reply = await self._replied(turn, outcome.value)
+        return outcome.result if reply is outcome.value else Success(reply)
+
+    async def _stopped(
+        self, turn: Turn, message: Message, outcome: Settled[Reply]
+    ) -> Outcome[Reply]:
         site = outcome.site
-        if turn.seeded and not turn.entered and turn.journal.preface:
-            turn.journal.preface = tuple(map(site.redacted, turn.journal.preface))
         match outcome:
-            case Answered(value=reply):
-                final = await self._replied(turn, reply)
-                return outcome.result if final is reply else Success(final)
             case Suspended(pending):
                 return Success(await self._pause(turn, _least(turn, message, site), pending))
             case Refused(Reply() as reply):
@@ -170,7 +174,7 @@ class Sitting:
         return turn.entered or decided or turn.seeded
 
     async def _commit(self, turn: Turn, *last: Message) -> None:
-        if self._leaves_a_mark(turn):
+        if turn.entered or self._leaves_a_mark(turn):
             never_ran = _never_ran(turn.run.saved()) if self._undecided else ()
             messages = transcript(
                 turn.journal.steps, declined=never_ran, rounds=turn.journal.rounds
@@ -198,7 +202,7 @@ class Sitting:
         if turn.drafts or turn.outputs:
             await drafts.reviewed(turn, turn.run.context(), (), reply)
         said = reply.message
-        if said.tool_calls:  # A layer put them there, and no result would ever follow.
+        if not turn.is_direct and said.tool_calls:  # A layer's, which no result would follow.
             said = evolve(said, parts=[it for it in said.parts if not isinstance(it, ToolCall)])
         await (self._commit(turn, said) if any(said.parts) else self._commit(turn))
         agents = self._plan.agents

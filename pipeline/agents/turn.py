@@ -1,7 +1,6 @@
 """The working state of one turn on our own runner."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from attrs import define
@@ -127,13 +126,10 @@ class Turn:
         self.given_up = set(map(tuple, saved["given_up"]))
 
 
-playing: ContextVar[Turn | None] = ContextVar("hookstack_turn", default=None)
-
-
 def turn_of(ctx: Context) -> Turn | None:
     """The turn of a call on our own runner, for callbacks that steer it as their framework lets."""
-    turn = playing.get()
-    return turn if turn and turn.run is ctx.site.run else None
+    turn = ctx.site.run.driver
+    return turn if isinstance(turn, Turn) and turn.run is ctx.site.run else None
 
 
 def first_failure(results: Iterable[object]) -> Outcome[Any] | None:

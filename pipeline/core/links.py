@@ -37,7 +37,7 @@ def link(
     layer: Layer[P, R], next: Handler[P, R], kind: type, if_changed: Handler[P, R] | None = None
 ) -> Handler[P, R]:
     """A layer in front of `next`. A tool call that is not yet final goes to `if_changed`."""
-    call, name, streams = layer.call, layer.name, layer.streams
+    call = layer.call
 
     async def linked(ctx: Context, payload: P) -> Outcome[R]:
         if if_changed and payload is not ctx.final.call:  # type: ignore[union-attr]
@@ -45,14 +45,16 @@ def link(
         site, channel = ctx.site, ctx.channel
         earlier = site.result
         try:
-            inner = ctx if streams or channel is None else _held_back(ctx, name)
-            result = await call(inner, payload, next)
+            if channel is None or layer.streams:
+                result = await call(ctx, payload, next)
+            else:
+                result = await call(_held_back(ctx, layer.name), payload, next)
         except Exception as error:
             checked(ctx, payload, kind)
-            result = Failure(_raised(error, name))
+            result = Failure(_raised(error, layer.name))
         if result is site.result and channel is site.completed_on:  # An inner link has seen to it.
             return result  # type: ignore[no-any-return]
-        return await _vetted(result, checked(ctx, payload, kind), kind, name, earlier)
+        return await _vetted(result, checked(ctx, payload, kind), kind, layer.name, earlier)
 
     return linked
 

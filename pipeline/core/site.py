@@ -45,6 +45,7 @@ class Invocation(Protocol):
     usage: Usage
     rehearsal: bool
     trial: object
+    driver: object
     secrets: frozenset[str]
     listeners: frozenset[Callable[[Verdict], None]]
     buffering: set[str]  # The layers that the log has named for holding the stream back.

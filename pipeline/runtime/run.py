@@ -74,6 +74,7 @@ class Run:
     the number of model calls so far, and then a tool call's id.
     """
 
+    driver: object = None  # The loop's own object for this turn, if its layers need to find it.
     rehearsal = False
     trial: object = None
     secrets: frozenset[str] = frozenset()

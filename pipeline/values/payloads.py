@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from attrs import evolve, field, frozen
 
 from pipeline.values.display import Drawn
-from pipeline.values.frozen import EMPTY, freeze, freeze_mapping
+from pipeline.values.frozen import EMPTY, freeze, freeze_mapping, setters
 from pipeline.values.messages import Message, TextChunk, ToolCall, ToolResult
 from pipeline.values.pauses import Pending
 from pipeline.values.trace import Trace
@@ -91,14 +91,24 @@ class ModelRequest:
         settings: Mapping[str, Any] = EMPTY,
         provider_tools: Sequence[Mapping[str, Any]] = _NONE,
     ) -> None:
-        set = object.__setattr__
-        set(self, "messages", messages if type(messages) is tuple else _messages(messages))
-        set(self, "instructions", instructions)
-        set(self, "tools", tuple(tools))
-        set(self, "output_schema", None if output_schema is None else freeze_mapping(output_schema))
-        set(self, "model", model)
-        set(self, "settings", settings if settings is EMPTY else freeze_mapping(settings))
-        set(self, "provider_tools", freeze(provider_tools) if provider_tools else _NONE)
+        _set_messages(self, messages if type(messages) is tuple else _messages(messages))
+        _set_instructions(self, instructions)
+        _set_tools(self, tuple(tools))
+        _set_schema(self, None if output_schema is None else freeze_mapping(output_schema))
+        _set_model(self, model)
+        _set_settings(self, settings if settings is EMPTY else freeze_mapping(settings))
+        _set_builtins(self, freeze(provider_tools) if provider_tools else _NONE)
+
+
+(
+    _set_messages,
+    _set_instructions,
+    _set_tools,
+    _set_schema,
+    _set_model,
+    _set_settings,
+    _set_builtins,
+) = setters(ModelRequest)
 
 
 @frozen
