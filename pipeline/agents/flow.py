@@ -11,11 +11,11 @@ from pipeline.agents import drafts, handover
 from pipeline.agents.agent import Loop, Parallel, Workflow
 from pipeline.agents.journal import USER, Mark
 from pipeline.agents.loop import Conversation
+from pipeline.agents.plan import BoundAgent
 from pipeline.agents.turn import Frame, Turn, first_failure
-from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
-from pipeline.runtime import Answered, Failed, Settled, as_async
+from pipeline.runtime import Answered, Settled, as_async
 from pipeline.stores.base import Transfer
 from pipeline.values.failures import Crashed, HookError, LimitExceeded
 from pipeline.values.messages import Message, ToolCall, ToolResult
@@ -25,16 +25,27 @@ from pipeline.values.payloads import AgentCall, Reply
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 
 
-async def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Settled[Reply]:
-    """Take the user's message through the `run` stack, and on to the first agent."""
-    plan, run, first = turn.plan, turn.run, turn.first_agent
-    if plan.wraps_replies or turn.pause or run.watcher or handover.EDITS in run.state:
-        stacks = plan.runtime.stacks[plan.root].named(first)  # The root's, whichever agent starts.
-        return await run.reply(message, partial(_start, turn), history=history, agent=stacks)
-    turn.is_direct = turn.entered = True
+def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitable[Settled[Reply]]:
+    """Take the user's message through the `run` stack: the root's, whichever agent starts."""
+    plan, run = turn.plan, turn.run
+    stacks = plan.runtime.stacks[plan.root]
+    if plan.lone and not (turn.pause or run.watcher or handover.EDITS in run.state):
+        handler = partial(_alone, turn, plan.lone)
+    else:
+        handler, stacks = partial(_start, turn), stacks.named(turn.first_agent)
+    return run.reply(message, handler, history=history, agent=stacks)
+
+
+async def _alone(turn: Turn, bound: BoundAgent, ctx: Context, message: Message) -> Outcome[Reply]:
+    """With no handoff to follow and no edit to take up, a turn is one conversation."""
+    turn.entered = True
     await turn.journal.write(USER, message)
-    frame = Frame(history + (message,), message)  # noqa: RUF005 (it copies once)
-    return await follow(turn, None, first, (0,), frame, leading=True)
+    frame = Frame(ctx.history + (message,), message)  # noqa: RUF005 (it copies once)
+    conversation = Conversation(turn, bound, ctx, frame, _delegate)
+    result = await conversation.converse((0, 0, 0))  # As `_start` and `follow` would number it.
+    if type(result) is Success:
+        turn.transcript = conversation.messages[len(frame.messages) - 1 :]
+    return result
 
 
 async def _start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
@@ -51,7 +62,7 @@ async def _start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
     if turn.seeded and turn.journal.preface is not None:
         turn.journal.preface = ctx.history
     frame = Frame(ctx.history + (message, *earlier), message)  # noqa: RUF005 (it copies once)
-    result = (await follow(turn, ctx, turn.first_agent, path, frame, leading=True)).result
+    result = await follow(turn, ctx, turn.first_agent, path, frame, leading=True)
     if type(result) is not Success:
         return result
     turn.succeeded.add(path)
@@ -59,65 +70,51 @@ async def _start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
 
 
 async def follow(
-    turn: Turn, parent: Context | None, name: str, path: Path, frame: Frame, leading: bool = False
-) -> Settled[Reply]:
+    turn: Turn, parent: Context, name: str, path: Path, frame: Frame, leading: bool = False
+) -> Outcome[Reply]:
     """Run an agent, then each one that it hands off to. A `leading` one keeps the session."""
-    hop, source = 0, ""
+    journal, hop, source = turn.journal, 0, ""
     while True:
         here = (*path, hop)
         if leading:
             turn.agent = name
         if frame.loop or turn.loops:
             turn.loops[here] = frame.loop
-        said = turn.journal.get((*here, Mark.REPLY)) if turn.pause else None
-        if said is None:
+        if turn.pause and (said := journal.get((*here, Mark.REPLY))) is not None:
+            reply = Reply(said.text, message=said, agent_name=name)
+            transfer = journal.get((*here, Mark.TRANSFER))
+        else:
             call = AgentCall(turn.plan.agents[name], frame.message, source=source)
-            if turn.is_direct:
-                handler = partial(_act, turn, frame, (*here, 0))
-            else:
-                handler = partial(_enter, turn, frame, leading and not hop)
+            handler = partial(_enter, turn, frame, leading and not hop)
             outcome = await turn.run.reply(
                 call, handler, history=frame.messages, at=here, within=parent
             )
-            if type(outcome) is not Answered:
-                return outcome
+            if not isinstance(outcome, Answered):
+                return outcome.result
             reply, transfer = outcome.value, turn.transfers.get(here)
-            if leading and not (transfer or reply.handoff or turn.drafts or turn.outputs):
-                return outcome  # It is stored once it has left the `run` stack.
-            parent = parent or turn.run.context()
             try:
-                await _finished(turn, parent, name, here, reply, leading)
+                if reply.handoff not in (None, transfer and transfer.target):
+                    raise Crashed(
+                        "An `agent` layer cannot hand over. Redirect on `handoff` instead."
+                    )
+                if turn.drafts or turn.outputs:
+                    await drafts.reviewed(turn, parent, here, reply)
+                if transfer is None and leading:
+                    return outcome.result  # It is stored once it has left the `run` stack.
+                journal.note((*here, Mark.REPLY), parent.redacted(reply.message))
+                if transfer is None:
+                    await drafts.save_output(turn, parent, name, reply)
+                else:
+                    journal.note((*here, Mark.TRANSFER), transfer)
             except HookError as failure:
-                return Failed(failure, Failure(failure), outcome.site)
-        else:
-            assert parent is not None
-            reply = Reply(said.text, message=said, agent_name=name)
-            outcome = Answered(reply, Success(reply), parent.site)
-            transfer = turn.journal.get((*here, Mark.TRANSFER))
+                return Failure(failure)
         if transfer is None:
-            return outcome
+            return Success(reply)
         await _keep_reply(turn, parent, here, reply)
         if leading and transfer.messages is not None:
             turn.handed = name, (*path, hop + 1), transfer
         frame = _handed(turn, frame, here, transfer)
         source, name, hop = name, transfer.target, hop + 1
-
-
-async def _finished(
-    turn: Turn, parent: Context, name: str, path: Path, reply: Reply, leading: bool
-) -> None:
-    """Take up a reply that has left its `agent` stack, and note it for a resume."""
-    transfer = turn.transfers.get(path)
-    if reply.handoff not in (None, transfer and transfer.target):
-        raise Crashed("An `agent` layer cannot hand over. Redirect on `handoff` instead.")
-    if turn.drafts or turn.outputs:
-        await drafts.reviewed(turn, parent, path, reply)
-    if transfer or not leading:
-        turn.journal.note((*path, Mark.REPLY), parent.redacted(reply.message))
-    if transfer:
-        turn.journal.note((*path, Mark.TRANSFER), transfer)
-    elif not leading:
-        await drafts.save_output(turn, parent, name, reply)
 
 
 async def _keep_reply(turn: Turn, ctx: Context, path: Path, reply: Reply) -> None:
@@ -138,8 +135,12 @@ async def _enter(
     turn: Turn, frame: Frame, first: bool, ctx: Context, call: AgentCall
 ) -> Outcome[Reply]:
     """The innermost handler of an `agent` stack: one attempt, with the layers' edits made."""
-    if call.agent is not turn.plan.agents[ctx.site.subject]:
+    agent = turn.plan.agents[ctx.site.subject]
+    if call.agent is not agent:
         raise TypeError("An `agent` layer cannot change the agent. Redirect on `handoff` instead.")
+    if frame.depth > MAX_NESTING:
+        message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
+        return Failure(LimitExceeded(message))
     path, earlier = turn.attempt(ctx.site.path)
     if first:
         await _accepted(turn, frame, ctx, call.message)
@@ -155,25 +156,17 @@ async def _enter(
                 messages[index] = call.message
                 break
         frame = evolve(frame, messages=(*messages, *earlier), message=call.message)
-    result = await _act(turn, frame, path, ctx, call)
+
+    if isinstance(agent, Workflow):
+        body = _at_once if isinstance(agent, Parallel) else _in_order
+        result = await body(turn, agent, ctx, path, evolve(frame, depth=frame.depth + 1))
+    else:
+        bound = turn.plan.bound[agent.name]
+        result = await Conversation(turn, bound, ctx, frame, _delegate).converse(path)
     if type(result) is not Success:
         return result
     turn.succeeded.add(path)
     return drafts.presented(turn, ctx.site.path, result)
-
-
-def _act(
-    turn: Turn, frame: Frame, path: Path, ctx: Context, call: AgentCall
-) -> Awaitable[Outcome[Reply]]:
-    """The work of an agent or a workflow."""
-    agent = call.agent
-    if frame.depth > MAX_NESTING:
-        message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
-        return resolved(Failure(LimitExceeded(message)))
-    if isinstance(agent, Workflow):
-        body = _at_once if isinstance(agent, Parallel) else _in_order
-        return body(turn, agent, ctx, path, evolve(frame, depth=frame.depth + 1))
-    return Conversation(turn, turn.plan.bound[agent.name], ctx, frame, _delegate).converse(path)
 
 
 def _accepted(turn: Turn, frame: Frame, ctx: Context, message: Message) -> Awaitable[None]:
@@ -203,8 +196,9 @@ async def _delegate(
     message = Message.user(call.args["request"])
     path, earlier = turn.attempt(ctx.site.path)
     parent = ctx.replace(redactions=caller.redactions + ctx.redactions)
-    frame = Frame((message, *earlier), message, None, depth)
-    result = (await follow(turn, parent, name, path, frame)).result
+    result = await follow(
+        turn, parent, name, path, Frame((message, *earlier), message, None, depth)
+    )
     if type(result) is not Success:
         return result  # type: ignore[return-value]
     turn.succeeded.add(path)
@@ -226,7 +220,7 @@ async def _in_order(
     for index in range(last + 1):
         here = (*path, index)
         frame = evolve(frame, loop=here) if loop else frame
-        result = (await follow(turn, ctx, children[index % len(children)].name, here, frame)).result
+        result = await follow(turn, ctx, children[index % len(children)].name, here, frame)
         if isinstance(result, Failure) or index == last:
             break
         if loop and await _ends(turn, loop, ctx, here):
@@ -251,7 +245,7 @@ async def _at_once(
     results: dict[int, Outcome[Reply]] = {}
 
     async def branch(index: int, name: str) -> None:
-        results[index] = result = (await follow(turn, ctx, name, (*path, index), frame)).result
+        results[index] = result = await follow(turn, ctx, name, (*path, index), frame)
         if isinstance(result, Failure) and not isinstance(result.failure(), Paused):
             for task in tasks:
                 task.cancel()

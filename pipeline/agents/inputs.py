@@ -12,9 +12,11 @@ MAX_ID = 256  # Characters.
 
 def checked_id(name: str, id: str | None) -> str:
     """An id, or "" for `None`. Ids are compared exactly, as they say who is who."""
-    if id is not None and not (isinstance(id, str) and 0 < len(id) <= MAX_ID):
-        raise ValueError(f"`{name}` must be a str of 1 to {MAX_ID} characters.")
-    return id or ""
+    if id is None:
+        return ""
+    if isinstance(id, str) and id and len(id) <= MAX_ID:
+        return id
+    raise ValueError(f"`{name}` must be a str of 1 to {MAX_ID} characters.")
 
 
 def user_message(message: Message | str) -> Message:

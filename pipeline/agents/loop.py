@@ -44,6 +44,7 @@ class Conversation:
     ctx: Context
     frame: Frame
     delegate: Delegating
+    messages: tuple[Message, ...] = ()  # All that came before its reply, once it has one.
 
     async def converse(self, path: Path) -> Outcome[Reply]:
         """What an agent does inside its `agent` stack."""
@@ -74,12 +75,14 @@ class Conversation:
                     reply = Reply(agent_name=name, handoff=transfer.target, usage=turn.run.usage)
                     return Success(reply)
                 final = next((result for result in results if result.final), None)
+            answered = Message("tool", results)
+            messages += (answered,)
             if final:
                 message = Message.model(final.text)
                 await self.ctx.send(TextChunk(message.text, name, f"{self.ctx.call_key}final/"))
                 break
-            turn.journal.rounds[here] = answered = Message("tool", results)
-            messages += (answered,)
+            turn.journal.rounds[here] = answered
+        self.messages = messages
         return Success(Reply(message.text, message=message, agent_name=name, usage=turn.run.usage))
 
     async def _listed(self) -> tuple[Tool, ...]:
@@ -118,7 +121,7 @@ class Conversation:
             return outcome.result
         message = outcome.value.message
         if not message.tool_calls:
-            if not turn.is_direct:  # A layer may yet pause on the reply.
+            if not turn.plan.lone:  # A layer may yet pause on the reply.
                 turn.journal.note(path, self.ctx.redacted(message))
         elif message.text or self.ctx.redactions:
             return await drafts.keep(turn, self.ctx, path, message, agent.name, outcome.site.key)

@@ -37,7 +37,7 @@ class Plan:
     bound: Mapping[str, BoundAgent]
     parsers: Mapping[str, Callable[[str], Any]]  # For the agents that have an `output_type`.
     runtime: Runtime
-    wraps_replies: bool  # Whether any `run` or `agent` stack has a layer.
+    lone: BoundAgent | None  # The root, if it cannot hand over and no layer wraps any reply.
 
 
 def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: int) -> Plan:
@@ -59,8 +59,9 @@ def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: 
         max_handoffs=max_handoffs,
     )
     refuse([*idle_layers(agents, runtime), *skipped_policies(bound, runtime)], runtime.waived)
-    wraps_replies = any(own.hooks.run or own.hooks.agent for own in runtime.stacks.values())
-    return Plan(root.name, agents, bound, parsers, runtime, wraps_replies)
+    wrapped = any(own.hooks.run or own.hooks.agent for own in runtime.stacks.values())
+    is_lone = isinstance(root, Agent) and not (root.handoffs or wrapped)
+    return Plan(root.name, agents, bound, parsers, runtime, bound[root.name] if is_lone else None)
 
 
 def _reachable(root: BaseAgent) -> dict[str, BaseAgent]:

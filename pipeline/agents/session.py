@@ -176,7 +176,7 @@ class Sitting:
     async def _commit(self, turn: Turn, *last: Message) -> None:
         if turn.entered or self._leaves_a_mark(turn):
             never_ran = _never_ran(turn.run.saved()) if self._undecided else ()
-            messages = transcript(
+            messages = turn.transcript or transcript(
                 turn.journal.steps, declined=never_ran, rounds=turn.journal.rounds
             )
             if turn.handed:
@@ -202,7 +202,7 @@ class Sitting:
         if turn.drafts or turn.outputs:
             await drafts.reviewed(turn, turn.run.context(), (), reply)
         said = reply.message
-        if not turn.is_direct and said.tool_calls:  # A layer's, which no result would follow.
+        if not self._plan.lone and said.tool_calls:  # A layer's, which no result would follow.
             said = evolve(said, parts=[it for it in said.parts if not isinstance(it, ToolCall)])
         await (self._commit(turn, said) if any(said.parts) else self._commit(turn))
         agents = self._plan.agents

@@ -50,8 +50,8 @@ class Turn:
     pause: Pause | None = None  # The one that is being resumed.
     seeded = False  # Its history is the caller's, and not yet stored.
     entered = False  # Past the `run` layers.
-    is_direct = False  # No layer can edit, repeat or refuse an agent's call, and none ever has.
     tool_started = False
+    transcript: tuple[Message, ...] = ()  # Up to the reply, if it is known without the journal.
     handed: tuple[str, Path, Transfer] | None = None  # The last handoff that a layer filtered.
 
     def __init__(

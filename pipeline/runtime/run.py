@@ -263,11 +263,11 @@ class Run:
 
     def _stacks_of(self, agent: Any) -> Stacks:
         """An agent that the runtime was not told of has the hooks of its first."""
+        if type(agent) is Stacks:
+            return agent
         known = self._setup.stacks
         if agent in known:
             return known[agent]
-        if type(agent) is Stacks:
-            return agent
         first = next(iter(known.values()))
         return first.named(agent) if agent else first
 

@@ -10,4 +10,4 @@ if hasattr(os, "register_at_fork"):
 
 def new_id() -> str:
     """An id that is unique, and no secret."""
-    return _random.randbytes(12).hex()
+    return _random.getrandbits(96).to_bytes(12).hex()
