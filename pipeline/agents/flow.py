@@ -11,7 +11,6 @@ from pipeline.agents import drafts, handover
 from pipeline.agents.agent import Loop, Parallel, Workflow
 from pipeline.agents.journal import USER, Mark
 from pipeline.agents.loop import Conversation
-from pipeline.agents.plan import BoundAgent
 from pipeline.agents.turn import Frame, Turn, first_failure
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
@@ -28,21 +27,20 @@ MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitable[Settled[Reply]]:
     """Take the user's message through the `run` stack: the root's, whichever agent starts."""
     plan, run = turn.plan, turn.run
-    stacks = plan.runtime.stacks[plan.root]
     if plan.lone and not (turn.pause or run.watcher or handover.EDITS in run.state):
-        handler = partial(_alone, turn, plan.lone)
-    else:
-        handler, stacks = partial(_start, turn), stacks.named(turn.first_agent)
-    return run.reply(message, handler, history=history, agent=stacks)
+        # There is no handoff to follow and no edit to take up, so the turn is one conversation.
+        call, seen = AgentCall(plan.lone, message), history + (message,)  # noqa: RUF005 (one copy)
+        return run.reply(call, partial(_alone, turn), history=seen, at=(0, 0))
+    stacks = plan.runtime.stacks[plan.root].named(turn.first_agent)
+    return run.reply(message, partial(_start, turn), history=history, agent=stacks)
 
 
-async def _alone(turn: Turn, bound: BoundAgent, ctx: Context, message: Message) -> Outcome[Reply]:
-    """With no handoff to follow and no edit to take up, a turn is one conversation."""
+async def _alone(turn: Turn, ctx: Context, call: AgentCall) -> Outcome[Reply]:
     turn.entered = True
-    await turn.journal.write(USER, message)
-    frame = Frame(ctx.history + (message,), message)  # noqa: RUF005 (it copies once)
-    conversation = Conversation(turn, bound, ctx, frame, _delegate)
-    result = await conversation.converse((0, 0, 0))  # As `_start` and `follow` would number it.
+    await turn.journal.write(USER, call.message)
+    frame = Frame(ctx.history, call.message)
+    conversation = Conversation(turn, turn.plan.bound[turn.agent], ctx, frame, _delegate)
+    result = await conversation.converse((0, 0, 0))  # Its first attempt, as `follow` numbers it.
     if type(result) is Success:
         turn.transcript = conversation.messages[len(frame.messages) - 1 :]
     return result
@@ -52,7 +50,7 @@ async def _start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
     """The innermost handler of the `run` stack."""
     if message.role != "user" or not message.parts:
         raise TypeError("A `run` layer must pass a user Message to `next`.")
-    path, earlier = turn.attempt(())
+    path, earlier = turn.attempts.begin(())
     turn.entered = True
     if turn.pause and (stored := turn.journal.get(USER)):
         # This write uses up the pause that is being resumed, before any decided call can run.
@@ -65,7 +63,7 @@ async def _start(turn: Turn, ctx: Context, message: Message) -> Outcome[Reply]:
     result = await follow(turn, ctx, turn.first_agent, path, frame, leading=True)
     if type(result) is not Success:
         return result
-    turn.succeeded.add(path)
+    turn.attempts.succeeded.add(path)
     return drafts.presented(turn, (), result)
 
 
@@ -141,7 +139,7 @@ async def _enter(
     if frame.depth > MAX_NESTING:
         message = f"Agents are nested over {MAX_NESTING} deep. Look for a cycle."
         return Failure(LimitExceeded(message))
-    path, earlier = turn.attempt(ctx.site.path)
+    path, earlier = turn.attempts.begin(ctx.site.path)
     if first:
         await _accepted(turn, frame, ctx, call.message)
         if handover.EDITS in ctx.state:  # It was handed over to on an earlier turn.
@@ -165,7 +163,7 @@ async def _enter(
         result = await Conversation(turn, bound, ctx, frame, _delegate).converse(path)
     if type(result) is not Success:
         return result
-    turn.succeeded.add(path)
+    turn.attempts.succeeded.add(path)
     return drafts.presented(turn, ctx.site.path, result)
 
 
@@ -194,14 +192,14 @@ async def _delegate(
     """Run an agent as a tool."""
     turn, caller, depth = calling.turn, calling.ctx, calling.frame.depth + 1
     message = Message.user(call.args["request"])
-    path, earlier = turn.attempt(ctx.site.path)
+    path, earlier = turn.attempts.begin(ctx.site.path)
     parent = ctx.replace(redactions=caller.redactions + ctx.redactions)
     result = await follow(
         turn, parent, name, path, Frame((message, *earlier), message, None, depth)
     )
     if type(result) is not Success:
         return result  # type: ignore[return-value]
-    turn.succeeded.add(path)
+    turn.attempts.succeeded.add(path)
     for at in drafts.under(turn, path):
         del turn.drafts[at]  # Its own messages stay out of the history.
     try:

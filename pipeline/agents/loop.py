@@ -50,15 +50,17 @@ class Conversation:
         """What an agent does inside its `agent` stack."""
         turn, bound, messages = self.turn, self.bound, self.frame.messages
         name = bound.agent.name
+        results: tuple[ToolResult, ...] | Outcome[Any]
         for round in count():
             here = (*path, round)
             try:
                 tools = await self._listed() if bound.toolsets else bound.offered
-                message = await self._ask(here, messages, tools)
+                asked = await self._ask(here, messages, tools)
             except HookError as failure:
                 return Failure(failure)
-            if not isinstance(message, Message):
-                return message
+            if not isinstance(asked, Message):
+                return asked
+            message = asked
             if not (calls := message.tool_calls):
                 break
             messages += (message,)
@@ -184,7 +186,8 @@ class Conversation:
             return result
         else:
             outcome = await self._hand_off(path, call, seen)
-        if isinstance(outcome, _TOLD) and isinstance(result := outcome.value, ToolResult):
+        if isinstance(outcome, _TOLD) and isinstance(outcome.value, ToolResult):
+            result = outcome.value
             if result.ends_loop and self.frame.loop:
                 turn.loops_ended.add(self.frame.loop)
             await turn.journal.write(path, result)
@@ -210,15 +213,19 @@ class Conversation:
         finally:
             emit(ToolFinished(call.name, call.id, ctx.agent_name, type(result) is Success))
 
-    async def _start(self, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+    def _start(self, ctx: Context, call: ToolCall) -> Awaitable[Outcome[ToolResult]]:
         """The innermost handler of the `tool` stack."""
         if (tool := ctx.tool) is not None:
             if self.turn.journal.guarding:
-                await self.turn.journal.open()
+                return self._start_once_open(ctx, call)
             self.turn.tool_started = True
             if type(tool.handler) is Delegate:
-                return await self.delegate(self, tool.handler.agent.name, ctx, call)
-        return await run_tool(ctx, call)
+                return self.delegate(self, tool.handler.agent.name, ctx, call)
+        return run_tool(ctx, call)
+
+    async def _start_once_open(self, ctx: Context, call: ToolCall) -> Outcome[ToolResult]:
+        await self.turn.journal.open()
+        return await self._start(ctx, call)
 
     async def _hand_off(
         self, path: Path, call: ToolCall, messages: tuple[Message, ...]

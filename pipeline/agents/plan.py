@@ -37,7 +37,8 @@ class Plan:
     bound: Mapping[str, BoundAgent]
     parsers: Mapping[str, Callable[[str], Any]]  # For the agents that have an `output_type`.
     runtime: Runtime
-    lone: BoundAgent | None  # The root, if it cannot hand over and no layer wraps any reply.
+    has_output_keys: bool
+    lone: Agent | None  # The root, if it cannot hand over and no layer wraps any reply.
 
 
 def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: int) -> Plan:
@@ -60,8 +61,9 @@ def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: 
     )
     refuse([*idle_layers(agents, runtime), *skipped_policies(bound, runtime)], runtime.waived)
     wrapped = any(own.hooks.run or own.hooks.agent for own in runtime.stacks.values())
-    is_lone = isinstance(root, Agent) and not (root.handoffs or wrapped)
-    return Plan(root.name, agents, bound, parsers, runtime, bound[root.name] if is_lone else None)
+    lone = root if isinstance(root, Agent) and not (root.handoffs or wrapped) else None
+    has_output_keys = any(agent.output_key for agent in agents.values())
+    return Plan(root.name, agents, bound, parsers, runtime, has_output_keys, lone)
 
 
 def _reachable(root: BaseAgent) -> dict[str, BaseAgent]:

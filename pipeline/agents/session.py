@@ -205,15 +205,13 @@ class Sitting:
         if not self._plan.lone and said.tool_calls:  # A layer's, which no result would follow.
             said = evolve(said, parts=[it for it in said.parts if not isinstance(it, ToolCall)])
         await (self._commit(turn, said) if any(said.parts) else self._commit(turn))
-        agents = self._plan.agents
-        author = reply.agent_name if reply.agent_name in agents else turn.agent
-        if author in self._plan.parsers:
-            reply = evolve(reply, output=drafts.output_of(turn, reply, author))
-        if turn.entered and (agents[author].output_key or agents[turn.agent].output_key):
-            for name in {author, turn.agent}:  # They differ in a workflow.
+        if reply.agent_name not in self._plan.agents:
+            reply = evolve(reply, agent_name=turn.agent)
+        if reply.agent_name in self._plan.parsers:
+            reply = evolve(reply, output=drafts.output_of(turn, reply, reply.agent_name))
+        if self._plan.has_output_keys and turn.entered:
+            for name in {reply.agent_name, turn.agent}:  # They differ in a workflow.
                 await drafts.save_output(turn, turn.run.context(), name, reply)
-        if reply.agent_name != author:
-            reply = evolve(reply, agent_name=author)
         return turn.run.completed(reply)
 
     async def _blocked(self, turn: Turn, block: HookError, message: Message) -> None:

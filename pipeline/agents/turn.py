@@ -1,6 +1,7 @@
 """The working state of one turn on our own runner."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from attrs import define
@@ -44,6 +45,32 @@ class Output(NamedTuple):
     previous: list[Any]  # The value before, if there was one.
 
 
+class Attempts:
+    """Numbers the calls of `next`, as a layer that tries an agent again must not repeat a payment.
+
+    A resume replays the attempts that succeeded, and passes over those that were given up.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._counts: dict[Path, int] = {}
+        self.succeeded: set[Path] = set()
+        self.given_up: set[Path] = set()  # Those that failed, and that more attempts followed.
+
+    def begin(self, path: Path) -> tuple[Path, tuple[Message, ...]]:
+        """A path for the next attempt of the stack at `path`, and what earlier ones finished."""
+        count = self._counts.get(path, 0)
+        if count and (last := (*path, count - 1)) not in self.succeeded:
+            self.given_up.add(last)
+        while (attempt := (*path, count)) in self.given_up:
+            count += 1
+        self._counts[path] = count + 1
+        earlier: tuple[Message, ...] = ()
+        for index in range(count):
+            earlier += self._journal.messages((*path, index))
+        return attempt, earlier
+
+
 class Turn:
     """A run with agents in it. `agent` is in charge now."""
 
@@ -61,8 +88,6 @@ class Turn:
         self.first_agent = self.agent = agent
         self.transfers: dict[Path, Transfer] = {}
         self.replies: dict[Path, str] = {}  # The text that went into a stack that may edit it.
-        self.succeeded: set[Path] = set()
-        self._attempts: dict[Path, int] = {}
         self.loops: dict[Path, Path | None] = {}  # By an agent's call, the `Loop` step round it.
         self.on_stored: list[Callable[[tuple[Message, ...]], Awaitable[None]]] = []
         # These outlast a pause:
@@ -71,27 +96,11 @@ class Turn:
         self.outputs: dict[str, Output] = {}
         self.temp_outputs: dict[str, Any] = {}
         self.loops_ended: set[Path] = set()
-        self.given_up: set[Path] = set()  # Attempts that failed, and that more attempts followed.
 
-    def attempt(self, path: Path) -> tuple[Path, tuple[Message, ...]]:
-        """A path for one call of `next` from the stack at `path`, and what earlier ones finished.
-
-        A layer that tries an agent again must not make it repeat a payment. A resume replays
-        the attempts that succeeded, and passes over those that failed.
-        """
-        if path not in self._attempts and not self.given_up:
-            self._attempts[path] = 1
-            return (*path, 0), ()
-        count = self._attempts.get(path, 0)
-        if count and (last := (*path, count - 1)) not in self.succeeded:
-            self.given_up.add(last)
-        while (attempt := (*path, count)) in self.given_up:
-            count += 1
-        self._attempts[path] = count + 1
-        earlier: tuple[Message, ...] = ()
-        for index in range(count):
-            earlier += self.journal.messages((*path, index))
-        return attempt, earlier
+    @cached_property
+    def attempts(self) -> Attempts:
+        """Of the `run` stack, and of each call of an agent."""
+        return Attempts(self.journal)
 
     def end_loop(self, ctx: Context) -> None:
         """End the nearest `Loop` round a call, as a tool's result with `ends_loop` does."""
@@ -111,7 +120,7 @@ class Turn:
             "outputs": self.outputs,
             "temp_outputs": self.temp_outputs,
             "loops_ended": sorted(self.loops_ended),
-            "given_up": sorted(self.given_up),
+            "given_up": sorted(self.attempts.given_up),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -123,7 +132,7 @@ class Turn:
         self.handovers = dict(saved.get("handovers", ()))
         self.temp_outputs = dict(saved["temp_outputs"])
         self.loops_ended = set(map(tuple, saved["loops_ended"]))
-        self.given_up = set(map(tuple, saved["given_up"]))
+        self.attempts.given_up = set(map(tuple, saved["given_up"]))
 
 
 def turn_of(ctx: Context) -> Turn | None:

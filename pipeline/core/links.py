@@ -166,7 +166,7 @@ def attributed(failure: HookError, ctx: Context, maker: str, inner: Any = None) 
 
 def _held_back(ctx: Context, name: str) -> Context:
     if ctx.streaming and name not in ctx.site.run.buffering:
-        ctx.site.run.buffering.add(name)
+        ctx.site.run.buffering |= {name}
         logger.warning("%r buffers the stream, as it is not marked @streaming.", name)
     return ctx.muted()
 

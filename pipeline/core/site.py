@@ -48,7 +48,7 @@ class Invocation(Protocol):
     driver: object
     secrets: frozenset[str]
     listeners: frozenset[Callable[[Verdict], None]]
-    buffering: set[str]  # The layers that the log has named for holding the stream back.
+    buffering: frozenset[str]  # The layers that the log has named for holding the stream back.
 
     @property
     def anonymous(self) -> bool: ...

@@ -154,7 +154,7 @@ def suspended(
         reason = site.outer.redacted(ToolResult(reason)).text
     pending = Pending(
         os.urandom(12).hex(),  # Whoever has it can resume the run, so it must not be guessed.
-        paused.call or (final and final.call),
+        paused.call or (final.call if final else None),
         reason,
         paused.credential,
         site.agent_name,

@@ -77,6 +77,7 @@ class Run:
     driver: object = None  # The loop's own object for this turn, if its layers need to find it.
     rehearsal = False
     trial: object = None
+    buffering: frozenset[str] = frozenset()
     secrets: frozenset[str] = frozenset()
     listeners: frozenset[Callable[[Verdict], None]] = frozenset()
     # From before a pause:
@@ -103,7 +104,6 @@ class Run:
         self._channel = Channel(send) if send else _UNHEARD
         self.usage = NO_USAGE
         self._model_calls = self._handoffs = self._round = 0
-        self.buffering: set[str] = set()
         self._hidden: dict[Redaction, None] = {}
         self._refusals: dict[int, HookError] = {}
         self._paused: dict[Path, PausedCall] = {}

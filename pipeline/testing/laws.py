@@ -95,7 +95,7 @@ class Subject:
         ctx = context(
             self.state, user_id=f"{user}-{id}", session_id=id, app=app or id, deps=self.deps, **more
         )
-        ctx.site.run.buffering.update(layer.name for layer in leaves(self.stack))  # Quietly.
+        ctx.site.run.buffering |= {layer.name for layer in leaves(self.stack)}  # Quietly.
         return ctx
 
     async def __call__(
