@@ -44,7 +44,7 @@ def main(other: Path) -> None:
             pairs = [(ask(ours), ask(theirs)) for _ in range(PAIRS)]
         low, middle, high = quantiles(here / there for here, there in pairs)
         here, there = (median(times) * 1e6 for times in zip(*pairs, strict=True))
-        print(f"{title:<28}{middle:.3f}× ({low:.2f} to {high:.2f}): {here:.0f} µs, was {there:.0f}")
+        print(f"{title:<28}{middle:.2f}× ({low:.2f} to {high:.2f}): {here:.0f} µs, was {there:.0f}")
 
 
 if __name__ == "__main__":

@@ -268,3 +268,30 @@ def test_text_on_a_field_of_an_argument_reaches_the_model():
         pass
 
     assert tool(book).schema["$defs"]["Seats"]["properties"]["count"]["description"] == "How many"
+
+
+@pytest.mark.parametrize(
+    ("given", "seen"),
+    [
+        ({"rate": 1.5, "count": 2}, "1.5 2"),
+        ({"count": 2, "rate": 1}, "1.0 2"),
+        ({"rate": 1.5, "count": True}, "1.5 1"),
+        ({"rate": 1.5, "count": 2, "more": 3}, "Invalid arguments. more"),
+    ],
+)
+async def test_plain_arguments_are_converted_unless_they_have_just_their_types(given, seen):
+    async def scale(rate: float, count: int) -> str:
+        return f"{rate!r} {count!r}"
+
+    model = Scripted(ToolCall("scale", given), "Done.")
+    await runner_for(model, tools=[scale]).run("Go")
+    assert model.requests[-1].messages[-1].tool_results[0].text.startswith(seen)
+
+
+async def test_a_constraint_in_a_default_holds_for_a_plain_argument():
+    async def take(count: int = Field(1, le=5)) -> int:
+        return count
+
+    model = Scripted(ToolCall("take", {"count": 6}), "Done.")
+    await runner_for(model, tools=[take]).run("Go")
+    assert model.requests[-1].messages[-1].tool_results[0].is_error
