@@ -30,6 +30,7 @@ from agents.mcp.util import MCPUtil, _MCPPolicyInvoker
 from agents.models._run_context import defer_model_dispatch, take_model_dispatch
 from agents.run import AgentRunner
 from agents.run_internal import model_retry, run_loop, tool_execution
+from agents.run_internal.run_cancellation import _in_run_scope
 from agents.run_internal.run_steps import NextStepInterruption
 from agents.tool_context import ToolContext
 from agents.util import _error_tracing
@@ -382,8 +383,15 @@ async def invoke(
     returned: Callable[[], None],
 ) -> Any:
     """Run a tool as the SDK would. One with a timeout has `returned` before its caller wakes."""
+    made = _reporting(plain, failed)
+    if is_typed(plain) and plain.timeout_seconds is None and not _in_run_scope():
+        # The SDK's way would come to the same, after it has read a signature.
+        tool._consume_function_tool_default_failure(context)
+        output = await made.on_invoke_tool(context, context.tool_arguments)
+        returned()
+        return output
     result = await tool._invoke_function_tool_with_metadata(
-        function_tool=_reporting(plain, failed),
+        function_tool=made,
         context=context,
         arguments=context.tool_arguments,
         producer=producer,

@@ -62,9 +62,9 @@ class Spans:
 
 
 def _drop_output(data: Any) -> None:
-    for name, nothing in [("output", None), ("response", None), ("data", {})]:
+    for name in "output", "response", "data":
         if hasattr(data, name):
-            setattr(data, name, nothing)
+            setattr(data, name, {} if name == "data" else None)
 
 
 def _start(span: Any, mark_as_current: bool = False) -> None:

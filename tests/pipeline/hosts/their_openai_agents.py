@@ -1,13 +1,15 @@
 """A pytest plugin for the OpenAI Agents SDK's own tests. docs/openai-agents.md has the command.
 
-With HOOKSTACK=1, each agent that a test runs gets a pass-through layer on both stacks. It is wrapped
-in place, as the tests compare agents by identity and change them between runs.
+With HOOKSTACK=1, each agent that a test runs gets a pass-through layer on both stacks. It is
+wrapped in place, as the tests compare agents by identity and change them between runs.
 No connection may leave the machine.
 """
 
 import os
 import sys
 from copy import copy
+
+import pytest
 
 os.environ |= {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
@@ -26,6 +28,14 @@ def loopback_only(event, args):
         return
     if host not in (None, "127.0.0.1", "::1", "localhost"):
         raise OSError(f"{host} is not this machine.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spans_in_memory(setup_span_processor):
+    """Their provider only keeps spans in a list, which many tests read. Any other stays off."""
+    from agents import set_tracing_disabled
+
+    set_tracing_disabled(False)
 
 
 def pytest_configure():
