@@ -138,6 +138,8 @@ class HookedModel:
             output = output_of(response.message, native.output if native else ())
         elif untouched and native:  # The SDK has its own way to say it. No layer saw any text.
             output = [item for item in native.output if _only_refuses(item)]
+            if relay and output and relay.ends_with(native.whole):
+                await relay.release_refusal()
         else:
             text, structured = result.failure().message, request.output_schema is not None
             output = [refusal_of(text, forgettable=turn.host.forgettable, structured=structured)]

@@ -334,8 +334,11 @@ async def own_complaint(plain: FunctionTool, context: ToolContext[Any], ours: Ho
     )
     if said is None:
         raise error
-    is_default = said == tool.default_tool_error_function(context, error)
-    return ours.message if is_default and not is_typed(plain) else said
+    if is_typed(plain):
+        invoker: Any = plain.on_invoke_tool
+        invoker._on_handled_error(plain, error, context.tool_arguments, context)  # For its span.
+        return said
+    return ours.message if said == tool.default_tool_error_function(context, error) else said
 
 
 class _TimedOut(str):

@@ -173,6 +173,13 @@ class Relay:
             if not (self._diverged and event.type == DELTA):
                 await self.stream.emit(event)
 
+    async def release_refusal(self) -> None:
+        """Show the provider's own refusal, and nothing else that came with it."""
+        for event in self.held:
+            if event.type.startswith("response.refusal.") or _says_nothing(event):
+                self._opened |= event.type == "response.output_item.added"
+                await self.stream.emit(event)
+
     async def replace(self, output: Sequence[Any], model: str, ending: Any) -> None:
         """End with other output. `ending` is the model's last event, if it was called."""
         chunks, self._withheld = self._withheld or [], None
@@ -246,5 +253,5 @@ def _says_nothing(event: Any) -> bool:
         case "response.output_item.added":
             return bool(event.item.type == "message" and not event.item.content)
         case "response.content_part.added":
-            return bool(event.part.type == "output_text" and not event.part.text)
+            return not getattr(event.part, "text", getattr(event.part, "refusal", "?"))
     return False

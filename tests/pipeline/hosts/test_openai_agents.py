@@ -176,6 +176,19 @@ async def test_events_that_say_nothing_new_do_not_wait_for_the_end_of_the_stream
     assert early == (shown[:-1] if layer is passing else [])
 
 
+async def test_the_provider_s_refusal_is_streamed():
+    said = {"type": "message", "id": "m", "role": "assistant", "status": "completed"}
+    said["content"] = [{"type": "refusal", "refusal": "No."}]
+    delta = {"type": "response.refusal.delta", "delta": "No.", "item_id": "m", "output_index": 0}
+    events = [delta, {"type": "response.completed", "response": response([said])}]
+    agent = wrap(agent_of(Script(Reply(events=events))), Hooks(model=[passing]))
+    shown = []
+    with pytest.raises(agents.ModelRefusalError):
+        async for event in Runner.run_streamed(agent, "hi").stream_events():
+            shown.append(getattr(getattr(event, "data", None), "delta", ""))
+    assert "".join(shown) == "No."
+
+
 async def test_a_stream_has_the_events_of_the_attempt_that_a_layer_chose():
     async def first_of_two(ctx, request, next):
         first = await next(ctx, request)
@@ -840,7 +853,7 @@ async def test_no_tool_is_retried_once_a_parallel_call_has_failed(pay, paid):
 
 @pytest.fixture
 def spans():
-    """Those of model calls, each as it was when it ended. They go nowhere else."""
+    """Those of model calls and failed tools, each as it was when it ended. They go nowhere else."""
     ended = []
 
     class Noting(agents.TracingProcessor):
@@ -848,6 +861,8 @@ def spans():
 
         def on_span_end(self, span):
             data = span.span_data
+            if data.type == "function" and span.error:
+                ended.append(repr(span.error))
             if data.type in ("response", "generation"):
                 ended.append(repr([data.input, getattr(data, "response", None), span.error]))
 
@@ -866,6 +881,12 @@ async def test_a_pass_through_stack_changes_no_span(how, spans):
         with pytest.raises(openai.APIError):
             await seen(agent, "hi", **how)
     assert spans[:2] == spans[2:] and ADDRESS in spans[0] and "Down." in spans[1]
+
+
+async def test_a_tool_s_span_tells_of_invalid_arguments(pay, spans):
+    for prepare in lambda it: it, lambda it: wrap(it, Hooks(tool=[passing])):
+        await Runner.run(prepare(agent_of(Script(ToolCall("pay"), "sorry"), tools=[pay])), "hi")
+    assert spans[:3] == spans[3:] and "Error running tool" in spans[1]
 
 
 async def test_a_span_has_nothing_that_a_layer_removed(how, spans):
