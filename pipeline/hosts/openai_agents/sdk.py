@@ -30,7 +30,7 @@ from agents.mcp.util import MCPUtil, _MCPPolicyInvoker
 from agents.models._run_context import defer_model_dispatch, take_model_dispatch
 from agents.run import AgentRunner
 from agents.run_internal import model_retry, run_loop, tool_execution
-from agents.run_internal.run_cancellation import _in_run_scope
+from agents.run_internal.run_cancellation import _create_callback_task, _in_run_scope, _stop_task
 from agents.run_internal.run_steps import NextStepInterruption
 from agents.tool_context import ToolContext
 from agents.util import _error_tracing
@@ -42,6 +42,7 @@ from pipeline import HookError
 _NO_AGENT = Agent[Any]("hookstack")  # A layer's interruption names it, and it never runs.
 
 usage_of = model_retry._stream_result_usage  # Of a stream's last event, or of a model's exception.
+start = _create_callback_task  # A run that is cancelled waits for such a task.
 close = model_retry._close_async_iterator_quietly
 
 
@@ -236,11 +237,11 @@ def is_failure(event: Any) -> bool:
     return getattr(event, "type", "") in failures and not is_checkpoint(event)
 
 
-def cancel(task: asyncio.Task[Any]) -> bool:
+def cancel(task: asyncio.Task[Any]) -> None:
     """Pass on this task's cancellation. If that is for a timeout, the model's span says so."""
     if timeout := _error_tracing.get_current_task_model_timeout_error():
         _error_tracing.mark_model_timeout_task(task, timeout)
-    return task.cancel()
+    _stop_task(task)
 
 
 def base_url(model: Any) -> str:

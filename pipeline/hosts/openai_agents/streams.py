@@ -37,7 +37,7 @@ class Stream:
         return self
 
     async def __anext__(self) -> Any:
-        self._task = self._task or asyncio.create_task(self._run())
+        self._task = self._task or sdk.start(self._run())
         self._wanted.set()
         try:
             event = await self._unread.get()
@@ -69,7 +69,8 @@ class Stream:
         """Stop the call, and wait for its cleanup."""
         if self._task and not self._task.done():
             if not self._has_ended:
-                self.is_stopped = sdk.cancel(self._task)
+                self.is_stopped = True
+                sdk.cancel(self._task)
             await self._task
 
 

@@ -17,7 +17,7 @@ import agents
 import openai
 from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, function_tool, handoff
 from agents.mcp import MCPServerStdio
-from agents.run_internal.run_cancellation import _run_with_cancellation
+from agents.run_internal.run_cancellation import _in_run_scope, _run_with_cancellation
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from agents.tracing import get_trace_provider, set_trace_provider
 from agents.tracing.provider import DefaultTraceProvider
@@ -1066,6 +1066,19 @@ async def test_an_agent_tool_that_times_out_after_an_approval_says_so():
     state.approve(*state.get_interruptions())
     result = await _run_with_cancellation(lambda: Runner.run(agent, state))  # As A2A runs it.
     assert result.final_output == "Ask the bank."
+
+
+async def test_a_streamed_model_call_belongs_to_the_run_that_may_cancel_it():
+    scoped = []
+
+    def respond(_):
+        scoped.append(_in_run_scope())
+        return ModelStep(output=[assistant_message("Done.")])
+
+    other = Agent("b", model=ScriptedModel([ModelStep.respond(respond)]))
+    plain = agent_of(Script(ASK, "done"), tools=[other.as_tool("ask", "", on_stream=id)])
+    await _run_with_cancellation(lambda: Runner.run(wrap(plain, Hooks(model=[passing])), "hi"))
+    assert scoped == [True]
 
 
 async def test_a_model_that_cannot_renew_persistent_reasoning_uses_up_no_turn():
