@@ -88,14 +88,20 @@ class Conversation:
         return Success(Reply(message.text, message=message, agent_name=name, usage=turn.run.usage))
 
     async def _listed(self) -> tuple[Tool, ...]:
+        agent = self.bound.agent.name
         listed = [tool for toolset in self.bound.toolsets for tool in await toolset.list_tools()]
         tools = (*listed, *self.bound.offered)
         for name, number in Counter(tool.name for tool in tools).items():
             if number > 1:
                 advice = "Give its Toolset a `prefix`."
-                raise InvalidInput(
-                    f"{self.bound.agent.name} has two tools named {name!r}. {advice}"
-                )
+                raise InvalidInput(f"{agent} has two tools named {name!r}. {advice}")
+        renamed = {
+            tool.name: tool.metadata["mcp"]["name"] for tool in listed if "mcp" in tool.metadata
+        }
+        try:
+            self.turn.plan.spellings[agent].check([tool.name for tool in tools], renamed)
+        except ValueError as misspelt:
+            raise InvalidInput(str(misspelt)) from None
         return tools
 
     async def _ask(

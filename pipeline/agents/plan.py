@@ -10,7 +10,7 @@ from pipeline.agents.agent import Agent, BaseAgent, Delegate, Workflow
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import leaves, matches
 from pipeline.core.order import Problem, refuse
-from pipeline.runtime import AgentSpec, Route, Runtime
+from pipeline.runtime import AgentSpec, Route, Runtime, Spelling
 from pipeline.runtime.tools import TRANSFER, provider_tool_names
 from pipeline.values.failures import ToolError
 from pipeline.values.payloads import Tool, Toolset
@@ -37,6 +37,7 @@ class Plan:
     bound: Mapping[str, BoundAgent]
     parsers: Mapping[str, Callable[[str], Any]]  # For the agents that have an `output_type`.
     runtime: Runtime
+    spellings: Mapping[str, Spelling]  # For the agents that have toolsets.
     has_output_keys: bool
     lone: Agent | None  # The root, if it cannot hand over and no layer wraps any reply.
 
@@ -63,7 +64,11 @@ def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: 
     wrapped = any(own.hooks.run or own.hooks.agent for own in runtime.stacks.values())
     lone = root if isinstance(root, Agent) and not (root.handoffs or wrapped) else None
     has_output_keys = any(agent.output_key for agent in agents.values())
-    return Plan(root.name, agents, bound, parsers, runtime, has_output_keys, lone)
+    known = [tool.name for own in bound.values() for tool in own.offered]
+    spellings = {
+        name: Spelling(runtime.stacks[name].hooks, known) for name in bound if bound[name].toolsets
+    }
+    return Plan(root.name, agents, bound, parsers, runtime, spellings, has_output_keys, lone)
 
 
 def _reachable(root: BaseAgent) -> dict[str, BaseAgent]:

@@ -320,7 +320,9 @@ def to_config(request: ModelRequest, like: Config | None = None) -> Config:
         if (value := settings.get(name)) != before.settings.get(name):
             changes[name] = getattr(Config.model_validate({name: thaw(value)}), name)
     if request.instructions != before.instructions:
-        changes["system_instruction"] = request.instructions or None
+        media = instruction_media(like.system_instruction)
+        beside_media = media and [*filter(None, [request.instructions]), *media]
+        changes["system_instruction"] = beside_media or request.instructions or None
     if (request.tools, request.provider_tools) != (before.tools, before.provider_tools):
         changes["tools"] = _write_tools(request, dict(_read_tools(like)[0])) or None
     if (schema := request.output_schema) != before.output_schema:
@@ -329,12 +331,25 @@ def to_config(request: ModelRequest, like: Config | None = None) -> Config:
     return like.model_copy(update=changes)
 
 
-def _text(instruction: Any) -> str:
+def _instruction_parts(instruction: Any) -> list[Any]:
     if isinstance(instruction, types.Content):
         instruction = instruction.parts
     if isinstance(instruction, list):
-        return "\n\n".join(filter(None, map(_text, instruction)))
-    return instruction if isinstance(instruction, str) else getattr(instruction, "text", "") or ""
+        return [part for item in instruction for part in _instruction_parts(item)]
+    return [] if instruction is None else [instruction]
+
+
+def _text_of(part: Any) -> str | None:
+    return part if isinstance(part, str) else part.text if isinstance(part, types.Part) else None
+
+
+def _text(instruction: Any) -> str:
+    return "\n\n".join(filter(None, map(_text_of, _instruction_parts(instruction))))
+
+
+def instruction_media(instruction: Any) -> list[Any]:
+    """The images and files in a system instruction, which a request has no field for."""
+    return [part for part in _instruction_parts(instruction) if _text_of(part) is None]
 
 
 def _schema(schema: Any) -> Mapping[str, Any] | None:

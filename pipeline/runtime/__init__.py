@@ -22,6 +22,7 @@ from pipeline.runtime.outcomes import (
 from pipeline.runtime.run import Run
 from pipeline.runtime.runtime import AgentSpec, Runtime
 from pipeline.runtime.services import NoServices, Services
+from pipeline.runtime.spelling import Spelling
 from pipeline.runtime.streams import Emit, events
 from pipeline.runtime.tools import run_tool
 
@@ -39,6 +40,7 @@ __all__ = [
     "Send",
     "Services",
     "Settled",
+    "Spelling",
     "Stacks",
     "Step",
     "Suspended",

@@ -40,8 +40,8 @@ from pipeline.hosts.adk.model import (
 from pipeline.hosts.adk.nested import RESUMABLE, WORKFLOWS
 from pipeline.hosts.adk.tools import run_tool
 from pipeline.hosts.adk.turn import Hooked, current, turn_of
-from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import Declared
+from pipeline.runtime import Spelling
 
 __all__ = ["wrap"]
 

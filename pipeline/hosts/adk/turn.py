@@ -19,9 +19,8 @@ from pipeline.hosts.adk import confirmations
 from pipeline.hosts.adk.confirmations import Question, call_of
 from pipeline.hosts.adk.nested import Nested
 from pipeline.hosts.adk.state import SessionState
-from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import ByIdentity, HostTurn
-from pipeline.runtime import Runtime, Send, Stacks
+from pipeline.runtime import Runtime, Send, Spelling, Stacks
 from pipeline.stores import Store
 from pipeline.values.pauses import Path
 

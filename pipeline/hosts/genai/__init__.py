@@ -10,8 +10,7 @@ from google.genai import chats, models, types
 from pipeline import Hooks
 from pipeline.agents.inputs import checked_id
 from pipeline.hosts.genai.conversation import Caller, Conversation
-from pipeline.hosts.spelling import Spelling
-from pipeline.runtime import Runtime
+from pipeline.runtime import Runtime, Spelling
 from pipeline.runtime.pauses import Decisions
 from pipeline.stores import Store, open_store
 from pipeline.values.frozen import EMPTY, freeze_mapping

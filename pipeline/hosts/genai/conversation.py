@@ -27,11 +27,10 @@ from pipeline.hosts.genai.model import (
 from pipeline.hosts.genai.nested import InnerCalls, inside
 from pipeline.hosts.genai.pauses import InnerCall, Pause, Pauses, new_ticket
 from pipeline.hosts.genai.tools import WaitsInside, answer, check_manual, functions_in, unfinished
-from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.storage import lasting
 from pipeline.hosts.streams import Emit, blocking, relayed
 from pipeline.hosts.translation import INTERRUPTED, HostTurn, cannot_wait
-from pipeline.runtime import Runtime, run_blocking
+from pipeline.runtime import Runtime, Spelling, run_blocking
 from pipeline.runtime.pauses import Decisions
 from pipeline.runtime.services import credentials_key
 from pipeline.stores import Store

@@ -7,12 +7,13 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
 from functools import lru_cache
+from hashlib import sha256
 from inspect import isroutine
 from typing import Any
 
 from attrs import evolve
 from google.genai import models, types
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 from returns.result import Failure
 
@@ -27,9 +28,11 @@ from pipeline import (
     thaw,
 )
 from pipeline.formats.gemini import (
+    dump,
     from_content,
     from_request,
     from_response,
+    instruction_media,
     is_withheld,
     merge,
     text_of,
@@ -124,7 +127,7 @@ def redacted(content: types.Content, ctx: Context) -> types.Content:
 
 
 def about_client(client: Any, config: Config) -> ModelInfo:
-    """Where a client sends a call with this config."""
+    """Where a client sends a call with this config, and what it sends that no request shows."""
     # The SDK shows its address nowhere in public.
     own = getattr(getattr(client, "_api_client", None), "_http_options", None)
     given = [options for options in (config.http_options, own) if options]
@@ -132,8 +135,15 @@ def about_client(client: Any, config: Config) -> ModelInfo:
     extra = [options.extra_body for options in given if options.extra_body]
     if config.http_options and config.http_options.api_version:
         extra.append({"api_version": config.http_options.api_version})
+    extra += map(_identity, instruction_media(config.system_instruction))
     provider = "gcp.vertex_ai" if getattr(client, "vertexai", False) else "gcp.gen_ai"
     return ModelInfo(provider, "" if url.rstrip("/").endswith(".googleapis.com") else url, extra)
+
+
+def _identity(media: Any) -> Any:
+    if isinstance(media, BaseModel):
+        return dump(media)
+    return [media.size, sha256(media.tobytes()).hexdigest()]  # A Pillow image.
 
 
 async def respond(

@@ -9,9 +9,8 @@ from attrs import Factory, evolve, field, frozen
 
 from pipeline import Hooks
 from pipeline.core.layer import only
-from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import ByIdentity
-from pipeline.runtime import Runtime
+from pipeline.runtime import Runtime, Spelling
 from pipeline.stores import MemoryStore, Store
 from pipeline.values.effects import Effect, Scope
 

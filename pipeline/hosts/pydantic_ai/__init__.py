@@ -7,8 +7,7 @@ from inspect import isroutine
 from typing import Any, NoReturn, Self, TypeVar
 
 from pipeline import Hooks
-from pipeline.hosts.spelling import Spelling
-from pipeline.runtime import Problem, refuse
+from pipeline.runtime import Problem, Spelling, refuse
 from pipeline.stores import Store, open_store
 from pipeline.values.extras import require
 

@@ -29,9 +29,8 @@ from pipeline.hosts.pydantic_ai.messages import (
     prompt_parts,
     relayed_in,
 )
-from pipeline.hosts.spelling import Spelling
 from pipeline.hosts.translation import HostTurn, latest_question
-from pipeline.runtime import AgentSpec, Problem, Run, Runtime, Send, Stacks, refuse
+from pipeline.runtime import AgentSpec, Problem, Run, Runtime, Send, Spelling, Stacks, refuse
 from pipeline.stores import Store
 from pipeline.values.effects import TURN, Scope, scope_of
 from pipeline.values.messages import Message

@@ -8,7 +8,7 @@ import pytest
 from google.genai import chats, errors, types
 from pydantic import BaseModel
 
-from middlewares import approval, authorize, cache, guardrail, redact
+from middlewares import approval, authorize, cache, guardrail, instruct, redact
 from pipeline import Add, Approve, Crashed, Hooks, InvalidInput, Paused, ToolCall, guard
 from pipeline.hosts.genai import wrap
 from pipeline.stores import open_store
@@ -241,6 +241,19 @@ def test_a_cache_tells_two_servers_apart():
     hooks = Hooks(model=[cache()])
     clients = [wrap(client_for(Script(text)), hooks, user_id="ann") for text in "ab"]
     assert [ask(client).text for client in clients * 2] == list("abab")
+
+
+def test_an_image_in_the_instructions_outlasts_an_edit_and_is_in_a_cache_key():
+    script, other = Script("a", "b"), types.Part.from_bytes(data=b"other", mime_type="image/png")
+    client = wrap(
+        client_for(script),
+        Hooks(model=[instruct(lambda state: "Be brief."), cache()]),
+        user_id="ann",
+    )
+    texts = [ask(client, system_instruction=["Match it.", it]).text for it in (IMAGE, other) * 2]
+    assert texts == list("abab")
+    text, image = literal_eval(script.requests[0])["systemInstruction"]["parts"]
+    assert "Be brief." in text["text"] and "inlineData" in image
 
 
 def test_callers_with_no_id_share_no_state_and_no_artifact(store):

@@ -50,3 +50,13 @@ async def test_a_name_that_two_tools_have_is_refused_before_the_model_is_asked()
     async with Runner(Agent("a", model=model, tools=[git_status, Toolset(SERVER)])) as runner:
         failure = (await runner.run("hi")).failure()
     assert isinstance(failure, InvalidInput) and "prefix" in failure.message and not model.requests
+
+
+@pytest.mark.parametrize("typed", ["my_git_rest", "git_reset", "git_res*"])
+async def test_a_rule_that_misses_a_listed_tool_is_refused_before_the_model_is_asked(typed):
+    model = Scripted()
+    agent = Agent("a", model=model, tools=[Toolset(SERVER, prefix="my")])
+    async with Runner(agent, hooks=Hooks(tool=[approval([typed, "not_there_yet"])])) as runner:
+        failure = (await runner.run("hi")).failure()
+    assert isinstance(failure, InvalidInput) and not model.requests
+    assert "Did you mean 'my_git_reset'?" in failure.message and "not_there" not in failure.message

@@ -1,16 +1,17 @@
-"""Misspelt tool names in rules, for a host that learns of its tools only with each call.
+"""Misspelt tool names in rules, for a loop that learns of its tools only with each call.
 
 A name that fits none of one call's tools may be meant for another call, so it is refused only if it
 is one slip away from a tool that its layer leaves out.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 
-from pipeline import Hooks, matches
-from pipeline.core.layer import leaves
-from pipeline.runtime import Problem, refuse
+from pipeline.core.hooks import Hooks
+from pipeline.core.layer import leaves, matches
+from pipeline.core.order import Problem, refuse
+from pipeline.values.frozen import EMPTY
 
 
 class Spelling:
@@ -25,17 +26,21 @@ class Spelling:
             if pattern != "*" and not _fits(known, [pattern])
         ]
 
-    def check(self, offered: Collection[str]) -> None:
-        """Raise `ValueError` if a rule has a near miss of one of the tools on offer."""
+    def check(self, offered: Collection[str], renamed: Mapping[str, str] = EMPTY) -> None:
+        """Raise `ValueError` if a rule has a near miss of one of the tools on offer.
+
+        `renamed` has, by the name on offer, the one that a tool has at its source.
+        """
         if self._unseen:
             self._unseen = [rule for rule in self._unseen if not _fits(offered, [rule[1]])]
-            refuse(self._problems(offered), self._waived)
+            refuse(self._problems(offered, renamed), self._waived)
 
-    def _problems(self, offered: Collection[str]) -> Iterator[Problem]:
+    def _problems(self, offered: Collection[str], renamed: Mapping[str, str]) -> Iterator[Problem]:
         for layer, pattern in self._unseen:
             others = [other for other in layer.tools if other != "*"]
             for name in offered:
-                if _is_near(pattern, name) and not _fits([name], others):
+                is_meant = _is_near(pattern, name) or _is_near(pattern, renamed.get(name, name))
+                if is_meant and not _fits([name], others):
                     yield Problem(
                         f"{layer.name}-names-{pattern}",
                         f"{layer.name} names {pattern!r}, which is none of the tools on offer, so "

@@ -4,7 +4,7 @@ import pytest
 
 from middlewares import approval, authorize, check_args
 from pipeline import Hooks
-from pipeline.hosts.spelling import Spelling
+from pipeline.runtime import Spelling
 
 
 def asking(*names, **options):
