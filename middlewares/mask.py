@@ -70,8 +70,11 @@ def mask(
     memo = message_memo()
     in_briefing = lru_cache(maxsize=512)(find.spans)  # Sessions share instructions and tools.
 
+    def hides(ctx: Context) -> Callable[[Any], Any]:
+        return _session(ctx, (), memo, find).concealed
+
     @streaming
-    @describe("mask", find.options, points=["model"], roles=["mask"])
+    @describe("mask", find.options, points=["model"], roles=["mask"], hides=hides)
     async def layer(
         ctx: Context, request: ModelRequest, next: Handler[ModelRequest, ModelResponse]
     ) -> Outcome[ModelResponse]:

@@ -125,7 +125,7 @@ def redact(
     options = find.options | ({} if on == "auto" else {"on": on})
     roles = ["rewriter"] if on in ("input", "both") else []
     roles += [] if on == "input" else ["redactor"]
-    described = describe("redact", options, roles=roles)(layer)
+    described = describe("redact", options, roles=roles, hides=lambda ctx: redactor.kept)(layer)
     must_buffer = (find.patterns or find.detectors) and hold is None and on != "input"
     return described if must_buffer else streaming(described)
 

@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 
 from pipeline.core.blocking import BlockingContext, bridged, is_async
 from pipeline.core.context import Context
+from pipeline.core.site import Redaction
 from pipeline.values.effects import Scope
 from pipeline.values.failures import HookError
 from pipeline.values.frozen import EMPTY, FrozenDict
@@ -58,6 +59,7 @@ class Layer(Generic[P, R]):
     tools: tuple[str, ...] = ()
     keeps: Keeper | None = None
     counts_in: tuple[Scope, ...] = ()
+    hides: Callable[[Context], Redaction] | None = None
     parts: tuple["Layer[P, R]", ...] = ()
     rewrap: Callable[[tuple["Layer[P, R]", ...]], "Layer[P, R]"] | None = None
     call: Callable[..., Awaitable[Outcome[R]]] = field(init=False)  # `source`, to be awaited.
@@ -176,6 +178,7 @@ def describe(
     tools: Iterable[str] = (),
     keeps: Keeper | None = None,
     counts_in: Iterable[Scope] = (),
+    hides: Callable[[Context], Redaction] | None = None,
 ) -> Callable[[Middleware[P, R]], Layer[P, R]]:
     """A decorator that tells what a layer is, so that it is shown well and set up safely.
 
@@ -191,6 +194,7 @@ def describe(
         tools: The names or patterns of the tools that it singles out.
         keeps: Its back end, for `delete_user` and `export_user`.
         counts_in: The scopes of state that hold its counts. A host must write those atomically.
+        hides: Gives what it passes to `ctx.hide`, for a turn that resumes after the layer has run.
     """
     fits = tuple(points)
     if not set(fits) <= set(POINTS):
@@ -215,6 +219,7 @@ def describe(
             tools=tuple(tools),
             keeps=keeps,
             counts_in=tuple(counts_in),
+            hides=hides,
         )
 
     return decorate

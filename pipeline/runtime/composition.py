@@ -11,7 +11,7 @@ from returns.result import Failure, Success
 from pipeline.core.blocking import resolved
 from pipeline.core.context import Context
 from pipeline.core.hooks import Hooks
-from pipeline.core.layer import Handler, Layer, Outcome, only
+from pipeline.core.layer import Handler, Layer, Outcome, leaves, only
 from pipeline.core.links import chain, checked, innermost, link
 from pipeline.core.site import Redaction
 from pipeline.runtime.arguments import is_incomplete, revised, same_call, settle
@@ -84,6 +84,12 @@ class Stacks:
     def watched(self) -> Mapping[Point, Handler[Any, Any]]:
         """Composed on first use, so that watching costs nothing when it is off."""
         return self._composed(_watching)
+
+    @cached_property
+    def hiders(self) -> frozenset[Callable[[Context], Redaction]]:
+        """What the layers have declared with `hides`."""
+        layers = (layer for stack in self.hooks.stacks.values() for layer in leaves(stack))
+        return frozenset(layer.hides for layer in layers if layer.hides)
 
     def _composed(self, spy: Spy) -> dict[Point, Handler[Any, Any]]:
         last: dict[Point, Any] = {

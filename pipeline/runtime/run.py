@@ -83,6 +83,7 @@ class Run:
     # From before a pause:
     _earlier_refusals: tuple[Verdict, ...] = ()
     _provided: Mapping[str, str] = EMPTY
+    _hiders: frozenset[object] = frozenset()
 
     def __init__(
         self,
@@ -296,6 +297,10 @@ class Run:
         except HookError as failure:
             return Failure(failure)
         self._wary = bool(self._resumed)
+        if site.resumed:  # Layers that ran before the pause may not run again.
+            for hider in site.owner.hiders - self._hiders:
+                self.hide(hider(ctx))
+            self._hiders |= site.owner.hiders
         if site.point == "tool" and isinstance(ctx.decision, Reject) and ctx.decision.reason:
             site.redactions = await site.owner.redactions(ctx, payload)
         stack: Handler[Any, Any] = site.owner.entrance(ctx, watched=bool(self.watcher))

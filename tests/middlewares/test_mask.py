@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from returns.result import Success
 
-from middlewares import Span, mask
+from middlewares import Span, approval, log, mask
 from pipeline import (
     Agent,
     Approve,
@@ -164,6 +164,17 @@ async def test_the_map_is_hidden_from_state_templates_and_logs(caplog):
     assert (await runner.session(**WHO)).state == {}
     assert "EMAIL" not in model.requests[-1].instructions
     assert "a@b.io" not in caplog.text + repr(model.requests)
+
+
+async def test_a_resumed_call_is_logged_without_what_the_mask_hides(caplog):
+    outbox = []
+    model = Scripted(ToolCall("send", {"to": "[BOOKING_1]"}), "Sent.")
+    hooks = mask(patterns={"booking": r"BK\d+"}) + Hooks(tool=[log(contents=True), approval(["*"])])
+    runner = OneUser(Agent("a", model=model, tools=[mailer(outbox)]), hooks=hooks)
+    (pending,) = (await runner.run("Send it to BK7731", **WHO)).unwrap().pending
+    caplog.set_level(logging.INFO)
+    await runner.resume({pending.id: Approve()}, **WHO)
+    assert outbox == ["BK7731"] and "[BOOKING_1]" in caplog.text and "BK7731" not in caplog.text
 
 
 async def test_a_paused_call_shows_and_runs_with_the_real_value():
