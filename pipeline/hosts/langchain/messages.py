@@ -52,7 +52,7 @@ def _own(value: object) -> Any:
 
 
 def _without(data: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {key: value for key, value in data.items() if key not in names}
+    return {key: value for key, value in data.items() if key not in names} if data else {}
 
 
 def _from_block(block: str | dict[str, Any]) -> Part:
@@ -105,7 +105,10 @@ def _to_block(part: Part) -> Any:
 def from_message(message: BaseMessage) -> Message:
     """Our form of any message but a tool's."""
     blocks = [message.content] if isinstance(message.content, str) else message.content
-    calls = _from_calls(message) if isinstance(message, AIMessage) else []
+    has_calls = isinstance(message, AIMessage) and (
+        message.tool_calls or message.invalid_tool_calls
+    )
+    calls = _from_calls(message) if has_calls else []
     parts = [_from_block(block) for block in blocks if block and not (calls and _is_call(block))]
     if isinstance(thought := message.additional_kwargs.get("reasoning_content"), str):
         parts.insert(0, Thought(thought))
@@ -146,7 +149,7 @@ def _call_id(block: Mapping[str, Any]) -> Any:
     return block.get("call_id") or block.get("id")
 
 
-def _from_calls(message: AIMessage) -> list[ToolCall]:
+def _from_calls(message: Any) -> list[ToolCall]:
     """The calls, each with the rest of its block, such as an item's id or a cache marker."""
     blocks: list[Any] = [] if isinstance(message.content, str) else message.content
     arguments = *_CALL_BLOCKS.values(), "partial_json"
@@ -300,10 +303,17 @@ class History:
             one for one in self._originals.messages if one.role == "user" and id(one) not in kept
         ]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether no refusal was left out, and no result filled in."""
+        return self._are_originals(self.messages)
+
+    def _are_originals(self, messages: Sequence[Message]) -> bool:
+        return list(map(id, messages)) == list(map(id, self._originals.messages))
+
     def restored(self, instructions: str, messages: Sequence[Message]) -> dict[str, Any]:
         """The `system_message` and `messages` of the request that the layers have made."""
-        same = list(map(id, messages)) == list(map(id, self._originals.messages))
-        if same and instructions == self.instructions:
+        if self._are_originals(messages) and instructions == self.instructions:
             return dict(self._given)
         first, *others = self._instructing(instructions) or [None]
         written = self._originals.written(messages, _write)

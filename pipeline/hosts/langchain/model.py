@@ -253,8 +253,9 @@ def _own_tools(given: Request) -> Iterator[Problem]:
     fields = vars(given.model)
     options = [fields.get(name) for name in ("model_kwargs", "extra_body", "kwargs")]
     options += [given.model_settings, {"mcp_servers": fields.get("mcp_servers")}]
+    used = {k for one in options if type(one) is dict for k in one if one[k] not in (None, [])}
     for name in "tools", "mcp_servers", "web_search_options":
-        if any(isinstance(one, dict) and one.get(name) not in (None, []) for one in options):
+        if name in used:
             yield Problem(
                 f"model-{name}-skip-tool-layers",
                 f"The model has `{name}` in its own settings, where no `tool` layer can judge "
@@ -366,6 +367,8 @@ def _from_request(given: Request, history: History, format: Format) -> ModelRequ
 def _to_request(
     edited: ModelRequest, request: ModelRequest, given: Request, history: History
 ) -> Request:
+    if edited is request and history.is_whole:
+        return given
     changes = history.restored(edited.instructions, edited.messages)
     if (edited.tools, edited.provider_tools) != (request.tools, request.provider_tools):
         own = {described(tool): tool for tool in given.tools}

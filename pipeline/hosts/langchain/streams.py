@@ -66,7 +66,7 @@ class Audience:
 
 
 class ToolAudience:
-    """Hears of a tool call's start at once, and of its end as that leaves the stack.
+    """Hears of a tool's start as it happens, and of its end as that leaves the stack.
 
     No layer sees what happens in between, such as a sub-agent's tokens or writes to the `custom`
     stream. That is held back, and goes out only if no layer has changed the result.
@@ -78,10 +78,15 @@ class ToolAudience:
         self._audience = Audience(config)
         self._run: Any = None
 
-    async def start(self) -> None:
-        """Tell of the call."""
-        tool, args = self._tool, thaw(self._call.args)
-        if tool is not None and self._audience.handlers:
+    @property
+    def awaits_start(self) -> bool:
+        """Whether anyone has yet to be told of the call."""
+        return bool(self._audience.handlers) and self._run is None
+
+    async def start(self, tool: BaseTool | None = None) -> None:
+        """Tell of the call, with the tags that any middleware has given the `tool` that runs."""
+        tool, args = tool or self._tool, thaw(self._call.args)
+        if tool is not None and self.awaits_start:
             manager = self._audience.about(tool, {})
             about = {"name": tool.name, "description": tool.description}
             self._run = await manager.on_tool_start(
@@ -161,11 +166,13 @@ class ToolAudience:
 
     async def end(self, output: Any) -> None:
         """Tell of what left the stack."""
+        await self.start()
         if self._run:
             await self._run.on_tool_end(output)
 
     async def fail(self, error: BaseException) -> None:
         """Tell of what was raised."""
+        await self.start()
         if self._run:
             await self._run.on_tool_error(error, tool_call_id=self._call.id)
 

@@ -154,6 +154,7 @@ class _Attempt:
     """The call that the stack has let through, and what its tool `returned`."""
 
     turn: Turn
+    audience: ToolAudience
     call: dict[str, Any]
     judged: Any  # The arguments, out of the reach of a middleware that edits them in place.
     returned: list[Any] = Factory(list)
@@ -191,12 +192,14 @@ async def _through(
     asked = ToolCall(given["name"], as_json(given["args"]), given["id"] or "")
     by_name, has_layers = {tool.name: tool for tool in tools}, bool(turn.host.hooks.tool)
     history = tuple(History(None, messages_in(config)).messages) if has_layers else ()
-    audience = ToolAudience(config, by_name.get(asked.name), asked)
+    audience = ToolAudience(config if has_layers else {}, by_name.get(asked.name), asked)
     shown: dict[int, BaseException] = {}  # What to raise in place of each exception.
 
     async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
         args = restored(_arguments(ctx, call, asked), asked.args, given["args"])
-        attempt = _Attempt(turn, {**given, "name": call.name, "args": args}, as_json(args))
+        attempt = _Attempt(
+            turn, audience, {**given, "name": call.name, "args": args}, as_json(args)
+        )
         token = _attempt.set(attempt)
         try:
             with audience.held() if has_layers else nullcontext():
@@ -226,8 +229,6 @@ async def _through(
         old = _answer_in(output, asked.id)
         return _replaced(output, old, _edited(old, new)) if old else new
 
-    if has_layers:
-        await audience.start()
     try:
         with turn.calling(is_tool=True) as call:
             try:
@@ -366,6 +367,8 @@ class _Hooked:
 
     def invoke(self: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
         if _is_judged(self, input):
+            if (attempt := _attempt.get()) and attempt.audience.awaits_start:
+                run_blocking(attempt.audience.start(self))
             return _real(self).invoke(input, config, **kwargs)
 
         def invoke(ctx: Context, *given: Any) -> Awaitable[Any]:
@@ -376,6 +379,8 @@ class _Hooked:
     async def ainvoke(self: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
         invoke: Any = partial(_real(self).ainvoke, **kwargs)
         if _is_judged(self, input):
+            if attempt := _attempt.get():
+                await attempt.audience.start(self)
             return await invoke(input, config)
         return await _invoked(self, input, config, lambda ctx, *given: invoke(*given))
 
@@ -436,9 +441,10 @@ async def _invoked(tool: BaseTool, input: Any, config: Any, invoke: Any) -> Any:
     async def execute(ctx: Context, found: Any, call: Any) -> Any:
         if found is None:
             raise Crashed(f"A layer made {tool.name} a call of another tool, which is not here.")
+        attempt = cast("_Attempt", _attempt.get())
+        await attempt.audience.start()
         output = await invoke(ctx, {**call, "args": call["args"] | injected}, config)
-        attempt = _attempt.get()
-        if id is None and isinstance(output, ToolMessage) and attempt and attempt.returned:
+        if id is None and isinstance(output, ToolMessage) and attempt.returned:
             returned[:] = [output.content, attempt.returned[-1]]
             is_json = type(returned[1]) in (int, float, bool, type(None))
             return output.model_copy(update={"artifact": [*returned] if is_json else None})

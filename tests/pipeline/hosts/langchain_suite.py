@@ -1,6 +1,7 @@
 """A pytest plugin that adds a pass-through middleware to every agent in LangChain's own tests.
 
-See docs/langchain.md. With `SIDE=native`, it adds one of LangChain's own that does nothing.
+See docs/langchain.md. With `SIDE=native`, it adds one of LangChain's own that does nothing. With
+`PLACE=first`, it is listed before the others.
 """
 
 import os
@@ -39,8 +40,9 @@ class Nothing(AgentMiddleware):
 @wraps(create_agent)
 def with_one_more(*args, middleware=(), **options):
     is_native = os.environ.get("SIDE") == "native"
-    last = Nothing() if is_native else host.middleware(Hooks(model=[passing], tool=[passing]))
-    return create_agent(*args, middleware=[*middleware, last], **options)
+    added = Nothing() if is_native else host.middleware(Hooks(model=[passing], tool=[passing]))
+    listed = [added, *middleware] if os.environ.get("PLACE") == "first" else [*middleware, added]
+    return create_agent(*args, middleware=listed, **options)
 
 
 factory.create_agent = agents.create_agent = with_one_more

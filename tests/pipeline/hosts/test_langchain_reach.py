@@ -298,7 +298,7 @@ def test_what_another_middleware_hid_stays_hidden(beside, tools):
     layers = beside(Hooks(model=[passing], tool=[passing]), hiding)
     agent = agent_with(Script(ToolCall("find"), ADDRESS), layers, [find])
     shown = repr(list(agent.stream(saying("hi"), THREAD, stream_mode=MODES)))
-    assert ADDRESS not in shown and "REDACTED_EMAIL" in shown
+    assert ADDRESS not in shown and "REDACTED_EMAIL" in shown and "tool-started" not in shown
 
 
 def test_a_name_that_guards_nothing_is_refused(tools):
