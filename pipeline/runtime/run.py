@@ -109,7 +109,7 @@ class Run:
         self._refusals: dict[int, HookError] = {}
         self._paused: dict[Path, PausedCall] = {}
         self._resumed: Collection[Path] = ()
-        self._wary = not state.ready
+        self._wary = not state.ready  # State is yet to be read, or there are pauses to heed.
 
     @property
     def agents(self) -> Mapping[str, Any]:

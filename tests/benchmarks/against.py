@@ -13,7 +13,7 @@ from statistics import median, quantiles
 from ratios import timer
 from workload import CHUNKS
 
-PAIRS = 100
+PROCESSES, PAIRS = 10, 30  # One pair of processes can be 2% off, by where its memory lies.
 SCENARIOS = {
     "a turn through ten layers": {},
     "after 1,000 messages": {"history": 1000},
@@ -40,8 +40,10 @@ def ask(process: subprocess.Popen) -> float:
 
 def main(other: Path) -> None:
     for title in SCENARIOS:
-        with worker(Path(__file__).parents[2], title) as ours, worker(other, title) as theirs:
-            pairs = [(ask(ours), ask(theirs)) for _ in range(PAIRS)]
+        pairs = []
+        for _ in range(PROCESSES):
+            with worker(Path(__file__).parents[2], title) as ours, worker(other, title) as theirs:
+                pairs += [(ask(ours), ask(theirs)) for _ in range(PAIRS)]
         low, middle, high = quantiles(here / there for here, there in pairs)
         here, there = (median(times) * 1e6 for times in zip(*pairs, strict=True))
         print(f"{title:<28}{middle:.2f}× ({low:.2f} to {high:.2f}): {here:.0f} µs, was {there:.0f}")
