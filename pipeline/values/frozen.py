@@ -80,6 +80,8 @@ def freeze_mapping(value: Mapping[str, Any]) -> Mapping[str, Any]:
     """`freeze`, for fields that must hold a JSON object."""
     if type(value) is FrozenDict:
         return value
+    if type(value) is dict:
+        return _freeze_dict(value, MAX_DEPTH, [MAX_SIZE])
     frozen = _freeze(value, MAX_DEPTH, [MAX_SIZE])
     if type(frozen) is not FrozenDict:
         raise TypeError(f"Expected a dict, not {type(value).__name__}.")
