@@ -22,7 +22,7 @@ from agents import Agent, FunctionTool, Handoff, RunContextWrapper, RunState
 from pipeline.hosts.openai_agents import sdk
 from pipeline.hosts.openai_agents.model import HookedModel
 from pipeline.hosts.openai_agents.pauses import decide, spread
-from pipeline.hosts.openai_agents.tools import call_tool, declared, hosted_kind, note_mcp_result
+from pipeline.hosts.openai_agents.tools import call_tool, declared, hosted_kind, note_mcp_error
 from pipeline.hosts.openai_agents.turn import (
     NO_RUNNER,
     Hooked,
@@ -275,4 +275,4 @@ def _get_model(plain: Any, agent: Any, config: Any) -> Any:
     return visit.models.setdefault((id(model), id(hooked)), kind(model, hooked, visit))
 
 
-sdk.intercept(_run, _run_streamed, _get_model, call_tool, note_mcp_result, lambda: current()[0])
+sdk.intercept(_run, _run_streamed, _get_model, call_tool, note_mcp_error, lambda: current()[0])

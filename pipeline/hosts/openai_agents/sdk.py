@@ -31,6 +31,7 @@ from agents.models._run_context import defer_model_dispatch, take_model_dispatch
 from agents.run import AgentRunner
 from agents.run_internal import model_retry, run_loop, tool_execution
 from agents.run_internal.run_cancellation import _create_callback_task, _in_run_scope, _stop_task
+from agents.run_internal.run_cancellation import _scope as _run_scope
 from agents.run_internal.run_steps import NextStepInterruption
 from agents.tool_context import ToolContext
 from agents.util import _error_tracing
@@ -47,7 +48,7 @@ close = model_retry._close_async_iterator_quietly
 
 
 def intercept(
-    run: Any, run_streamed: Any, get_model: Any, call_tool: Any, on_mcp_result: Any, visit: Any
+    run: Any, run_streamed: Any, get_model: Any, call_tool: Any, on_mcp_error: Any, visit: Any
 ) -> None:
     """The first four are called in place of the SDK's own, which is their first argument.
 
@@ -69,7 +70,10 @@ def intercept(
         return plain(**given)
 
     def custom_data(plain: Any, **given: Any) -> Any:  # Nothing else is shown `isError`.
-        on_mcp_result(given["result"])
+        from agents.mcp._compat import result_is_error
+
+        if result_is_error(given["result"]):
+            on_mcp_error()
         return plain(**given)
 
     def stored_agent(plain: Any, data: Any, *args: Any, **options: Any) -> Any:
@@ -268,10 +272,14 @@ class Results:
         """Its result has left the stack, or a layer has dropped it."""
         if task in self._left:
             self._left.pop(task).set_result(None)
+            if task in self._spared:
+                _set_phase(task, "reporting")
 
     def spare(self, task: Any) -> bool:
         """Whether it has a result, and so is not to be cancelled when a parallel call fails."""
-        self._spared |= {task} & self._left.keys()
+        if task in self._left:
+            self._spared.add(task)
+            _set_phase(task, "validating")  # As for an output guardrail, which may run an agent.
         return task in self._spared
 
     def is_spared(self, task: Any) -> bool:
@@ -282,6 +290,12 @@ class Results:
         """Until they have all left."""
         if self._left:
             await asyncio.wait(self._left.values())
+
+
+def _set_phase(task: Any, phase: Any) -> None:
+    owner = _run_scope.get()
+    if owner and task in owner.callbacks:
+        owner.callbacks[task].phase = phase
 
 
 def is_typed(plain: FunctionTool) -> bool:

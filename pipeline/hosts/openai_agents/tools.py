@@ -84,10 +84,10 @@ def declared(tool: Any, known: Mapping[str, Tool]) -> Tool:
     return Tool(*told, kind(tool))
 
 
-def note_mcp_result(result: Any) -> None:
+def note_mcp_error() -> None:
     """Take note of `isError`, which the SDK drops."""
     _, call = current()
-    if call and (getattr(result, "is_error", None) or getattr(result, "isError", None)):
+    if call:
         call.faults.append(None)
 
 

@@ -826,6 +826,29 @@ async def test_a_result_that_is_in_the_stack_is_kept_as_it_leaves(how, timeout, 
     assert "Receipt for [EMAIL REDACTED]." in [it.get("output") for it in await session.get_items()]
 
 
+async def test_a_layer_may_still_ask_an_agent_about_such_a_result_in_a_scoped_run(pay):
+    returned = asyncio.Event()
+
+    @function_tool(failure_error_function=None)
+    async def fail() -> None:
+        await returned.wait()
+        raise OSError
+
+    async def judged(ctx, call, next):
+        result = await next(ctx, call)
+        if call.name == "pay":
+            returned.set()
+            await asyncio.sleep(0.05)
+            await Runner.run(agent_of(Script("Fine.")), "Judge.")
+        return result
+
+    plain = agent_of(Script([PAY, ToolCall("fail")]), tools=[pay, fail])
+    agent, session = wrap(plain, Hooks(tool=[judged])), SQLiteSession("s1")
+    with pytest.raises(agents.UserError):
+        await _run_with_cancellation(lambda: Runner.run(agent, "hi", session=session))
+    assert ADDRESS in str(await session.get_items())
+
+
 async def test_no_tool_is_retried_once_a_parallel_call_has_failed(pay, paid):
     returned = asyncio.Event()
 
