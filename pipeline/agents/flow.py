@@ -11,6 +11,7 @@ from pipeline.agents import drafts, handover
 from pipeline.agents.agent import Loop, Parallel, Workflow
 from pipeline.agents.journal import USER, Mark
 from pipeline.agents.loop import Conversation
+from pipeline.agents.plan import BoundAgent
 from pipeline.agents.turn import Frame, Turn, first_failure
 from pipeline.core.context import Context
 from pipeline.core.layer import Outcome
@@ -22,25 +23,28 @@ from pipeline.values.pauses import Path, Paused
 from pipeline.values.payloads import AgentCall, Reply
 
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
+_FIRST_CALL = (0, 0)  # The first attempt of the `run` stack, and in it the first agent.
 
 
 def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitable[Settled[Reply]]:
     """Take the user's message through the `run` stack: the root's, whichever agent starts."""
     plan, run = turn.plan, turn.run
-    if plan.lone and not (turn.pause or run.watcher or handover.EDITS in run.state):
+    first = plan.bound.get(turn.agent)
+    has_edits = plan.wraps_replies or handover.EDITS in run.state
+    if first and not (first.transfers or has_edits or turn.pause or run.watcher):
         # There is no handoff to follow and no edit to take up, so the turn is one conversation.
-        call, seen = AgentCall(plan.lone, message), history + (message,)  # noqa: RUF005 (one copy)
-        return run.reply(call, partial(_alone, turn), history=seen, at=(0, 0))
+        call, seen = AgentCall(first.agent, message), history + (message,)  # noqa: RUF005
+        return run.reply(call, partial(_alone, turn, first), history=seen, at=_FIRST_CALL)
     stacks = plan.runtime.stacks[plan.root].named(turn.first_agent)
     return run.reply(message, partial(_start, turn), history=history, agent=stacks)
 
 
-async def _alone(turn: Turn, ctx: Context, call: AgentCall) -> Outcome[Reply]:
+async def _alone(turn: Turn, bound: BoundAgent, ctx: Context, call: AgentCall) -> Outcome[Reply]:
     turn.entered = True
     await turn.journal.write(USER, call.message)
     frame = Frame(ctx.history, call.message)
-    conversation = Conversation(turn, turn.plan.bound[turn.agent], ctx, frame, _delegate)
-    result = await conversation.converse((0, 0, 0))  # Its first attempt, as `follow` numbers it.
+    conversation = Conversation(turn, bound, ctx, frame, _delegate)
+    result = await conversation.converse((*_FIRST_CALL, 0))
     if type(result) is Success:
         turn.transcript = conversation.messages[len(frame.messages) - 1 :]
     return result

@@ -129,7 +129,7 @@ class Conversation:
             return outcome.result
         message = outcome.value.message
         if not message.tool_calls:
-            if not turn.plan.lone:  # A layer may yet pause on the reply.
+            if turn.plan.wraps_replies:  # A layer may yet pause on the reply.
                 turn.journal.note(path, self.ctx.redacted(message))
         elif message.text or self.ctx.redactions:
             return await drafts.keep(turn, self.ctx, path, message, agent.name, outcome.site.key)

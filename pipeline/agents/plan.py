@@ -39,7 +39,7 @@ class Plan:
     runtime: Runtime
     spellings: Mapping[str, Spelling]  # For the agents that have toolsets.
     has_output_keys: bool
-    lone: Agent | None  # The root, if it cannot hand over and no layer wraps any reply.
+    wraps_replies: bool  # Whether any `run` or `agent` stack has a layer.
 
 
 def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: int) -> Plan:
@@ -61,14 +61,15 @@ def plan_for(root: BaseAgent, hooks: Hooks, max_model_calls: int, max_handoffs: 
         max_handoffs=max_handoffs,
     )
     refuse([*idle_layers(agents, runtime), *skipped_policies(bound, runtime)], runtime.waived)
-    wrapped = any(own.hooks.run or own.hooks.agent for own in runtime.stacks.values())
-    lone = root if isinstance(root, Agent) and not (root.handoffs or wrapped) else None
+    wraps_replies = any(own.hooks.run or own.hooks.agent for own in runtime.stacks.values())
     has_output_keys = any(agent.output_key for agent in agents.values())
     known = [tool.name for own in bound.values() for tool in own.offered]
     spellings = {
         name: Spelling(runtime.stacks[name].hooks, known) for name in bound if bound[name].toolsets
     }
-    return Plan(root.name, agents, bound, parsers, runtime, spellings, has_output_keys, lone)
+    return Plan(
+        root.name, agents, bound, parsers, runtime, spellings, has_output_keys, wraps_replies
+    )
 
 
 def _reachable(root: BaseAgent) -> dict[str, BaseAgent]:

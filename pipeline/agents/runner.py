@@ -194,7 +194,7 @@ class Runner(Drawn):
         except HookError as failure:
             result = Failure(failure)
         finally:
-            over = run is not None and key.session_id == run.id and not (user or sitting.paused)
+            over = run is not None and run.anonymous and not sitting.paused
             await lease.release(delete=over)
             if over:
                 with suppress(StoreError):  # The turn has ended, whatever becomes of this.

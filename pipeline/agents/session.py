@@ -170,11 +170,12 @@ class Sitting:
 
     def _leaves_a_mark(self, turn: Turn) -> bool:
         """Whether the turn got past the `run` layers, or decided a pause that one of them made."""
-        decided = turn.pause is not None and () in turn.pause.waiting and not self._undecided
-        return turn.entered or decided or turn.seeded
+        if turn.entered or turn.seeded:
+            return True
+        return turn.pause is not None and () in turn.pause.waiting and not self._undecided
 
     async def _commit(self, turn: Turn, *last: Message) -> None:
-        if turn.entered or self._leaves_a_mark(turn):
+        if self._leaves_a_mark(turn):
             never_ran = _never_ran(turn.run.saved()) if self._undecided else ()
             messages = turn.transcript or transcript(
                 turn.journal.steps, declined=never_ran, rounds=turn.journal.rounds
@@ -202,7 +203,7 @@ class Sitting:
         if turn.drafts or turn.outputs:
             await drafts.reviewed(turn, turn.run.context(), (), reply)
         said = reply.message
-        if not self._plan.lone and said.tool_calls:  # A layer's, which no result would follow.
+        if self._plan.wraps_replies and said.tool_calls:  # A layer's, which no result would follow.
             said = evolve(said, parts=[it for it in said.parts if not isinstance(it, ToolCall)])
         await (self._commit(turn, said) if any(said.parts) else self._commit(turn))
         if reply.agent_name not in self._plan.agents:

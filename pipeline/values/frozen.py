@@ -142,10 +142,10 @@ def _freeze_dict(data: Mapping[Any, Any], depth: int, room: list[int]) -> Frozen
         room[0] -= ITEM_SIZE + len(name)
         if room[0] < 0:
             raise _too_large()
+        if name in frozen:
+            raise TypeError("Two keys of a dict are the same once written as text. Rename one.")
         is_small = type(item) is int and item.bit_length() < 64
         frozen[name] = item if is_small else _freeze(item, depth - 1, room)
-    if len(frozen) < len(data):
-        raise TypeError("Two keys of a dict are the same once written as text. Rename one.")
     return FrozenDict(frozen)
 
 

@@ -77,6 +77,16 @@ async def test_a_turn_is_the_same_with_and_without_a_layer_round_its_reply(name)
     assert await played(SCRIPTS[name]) == await played(SCRIPTS[name], run=[passing])
 
 
+async def test_an_agent_that_has_the_session_keeps_its_hooks_under_another_root():
+    guarded = Hooks(model=[guardrail(["hack"], on="output")])
+    billing = Agent("billing", model=Scripted("Hello.", "A hack."), hooks=guarded)
+    front = Agent("front", model=Scripted(call("transfer_to_billing")), handoffs=[billing])
+    runner = Runner(front)
+    await runner.run("Hi", **IDS)
+    later = Runner(Agent("front", model=Scripted(), tools=[billing]), store=runner.store)
+    assert (await later.run("More", **IDS)).unwrap().blocked
+
+
 async def test_a_turn_is_freed_without_the_garbage_collector():
     runner = Runner(Agent("a", model=Scripted("Hello.")))
     gc.collect()
