@@ -64,12 +64,20 @@ def _is_near(pattern: str, name: str) -> bool:
 
 def _slips(pattern: str) -> Iterator[str]:
     """The pattern with two letters swapped, or with one more, one less or one other."""
+    length = len(pattern.strip("*"))  # Short words, such as lock and look, differ so by chance.
     for at in range(1, len(pattern) + 1):
         head, tail = pattern[:at], pattern[at:]
-        if "*" in pattern and not (head[-1].isalpha() and tail[:1].isalpha()):
-            continue  # `delete_*` is no slip for `deleted_files`.
+        if "*" in pattern and not _is_mid_word(head, tail):
+            continue
         yield head + tail[1:2] + tail[:1] + tail[2:]
-        yield head + "?" + tail
         yield head + tail[1:]
-        if len(pattern.strip("*")) > 5:  # Short words, such as lock and look, differ so by chance.
+        if length > 4 or not tail or "*" in pattern:
+            yield head + "?" + tail
+        if length > 5:
             yield head + "?" + tail[1:]
+
+
+def _is_mid_word(head: str, tail: str) -> bool:
+    """Whether they part inside a whole word. `pay*` is no slip for `parse`, as `pa*` would be."""
+    word_start, word_end = re.search(r"\*?[^\W\d_]+$", head), re.match(r"[^\W\d_]+\*?", tail)
+    return bool(word_start and word_end and "*" not in word_start[0] + word_end[0])

@@ -36,6 +36,11 @@ def test_a_slip_is_refused_each_time(typed, tool):
         ("deploy_v2", "deploy_v1"),
         ("delete_*", "deleted_files"),
         ("REFUND", "refund"),
+        ("pay*", "parse_invoice"),
+        ("send*", "sentiment"),
+        ("*send*", "closed_tickets"),
+        ("pay", "play"),
+        ("sell", "shell"),
     ],
 )
 def test_another_name_is_not(named, tool):
