@@ -66,6 +66,14 @@ def open_questions(events: Iterable[Event]) -> dict[str | None, Question]:
     return questions
 
 
+def unfinished(events: Sequence[Event]) -> list[types.FunctionCall]:
+    """The calls that ADK may yet read: questions, their subjects, and any with no result."""
+    done = {told.id for event in events for told in event.get_function_responses()}
+    done -= {call_of(question).get("id") for question in open_questions(events).values()}
+    calls = (call for event in events for call in event.get_function_calls())
+    return [call for call in calls if call.name == ASK or call.id not in done]
+
+
 def last_message(events: Sequence[Event]) -> int:
     """The index of the client's last message."""
     own = (at for at in reversed(range(len(events))) if events[at].author == "user")
@@ -119,6 +127,18 @@ def take_answers(events: list[Event], waiting: Collection[Pending]) -> None:
         extra = set(given) - set({call_of(questions[id]).get("id"): id for id in given}.values())
         rest = answering(one for one in message.get_function_responses() if one.id not in extra)
         events.insert(last + 1, message.model_copy(update={"content": rest, "branch": None}))
+
+
+def forget_unused(events: list[Event], inside: Iterable[Event]) -> None:
+    """Drop earlier answers that never reached their questions, `inside` an `AgentTool`.
+
+    ADK takes an answer for used once that tool has given any result.
+    """
+    still_open = open_questions(inside)
+    for at, event in enumerate(events[: last_message(events)]):
+        if answers([event], still_open):
+            rest = [one for one in event.get_function_responses() if one.id not in still_open]
+            events[at] = event.model_copy(update={"content": answering(rest) if rest else None})
 
 
 def answering(given: Iterable[types.FunctionResponse]) -> types.Content:

@@ -19,6 +19,7 @@ from google.adk.events import Event, EventActions
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService, Session
 from google.adk.tools.agent_tool import AgentTool
+from google.genai import types
 
 from pipeline import Context
 from pipeline.hosts.adk import confirmations
@@ -54,13 +55,13 @@ class Nested:
         assert self.session is not None
         first, *rest = self.session.events
         events = [first.model_copy(update={"content": None}), *rest]
-        return [
-            _kept(event, ctx).model_dump_json(exclude_none=True, fallback=str) for event in events
-        ]
+        waiting = confirmations.unfinished(events)
+        kept = (_kept(event, ctx, waiting) for event in events)
+        return [event.model_dump_json(exclude_none=True, fallback=str) for event in kept]
 
     def resuming(self, saved: list[str]) -> AgentTool:
         """The tool, going on from these events with the answers in its caller's session."""
-        events = [Event.model_validate_json(event) for event in saved]
+        events = loaded(saved)
         questions = confirmations.open_questions(events)
         given = confirmations.answers(self.caller.session.events, questions)
         real = self.tool
@@ -77,13 +78,18 @@ class Nested:
         return tool
 
 
-def _kept(event: Event, ctx: Context) -> Event:
+def loaded(saved: list[str]) -> list[Event]:
+    """The events that `Nested.saved` gave."""
+    return [Event.model_validate_json(event) for event in saved]
+
+
+def _kept(event: Event, ctx: Context, waiting: list[types.FunctionCall]) -> Event:
     actions = event.actions.model_copy(update={"state_delta": {}})
     if summary := actions.compaction:
         content = redacted(summary.compacted_content, ctx)
         actions.compaction = summary.model_copy(update={"compacted_content": content})
     kept = event.model_copy(update={"actions": actions})
-    if event.content and (content := redacted(event.content, ctx)) is not event.content:
+    if event.content and (content := redacted(event.content, ctx, waiting)) is not event.content:
         kept.content = content
         kept.output = kept.grounding_metadata = kept.logprobs_result = kept.custom_metadata = None
     return kept

@@ -108,7 +108,7 @@ class SessionState:
                 and effect.key not in delta
             }
             unknown = any(not entries[name].writes for name in growing)
-            stored = await self._stored() if unknown else own
+            stored = (await self.stored(events=1)).state if unknown else own
             with _lock:
                 latest = {
                     name: entries[name].value if entries[name].writes else stored.get(name)
@@ -130,15 +130,16 @@ class SessionState:
             for name in entries:
                 self._release(name)
 
-    async def _stored(self) -> Mapping[str, Any]:
+    async def stored(self, events: int | None = None) -> Session:
+        """The session as it is stored now, with its last `events`, or all."""
         session = self.session
         fresh = await self.service.get_session(
             app_name=session.app_name,
             user_id=session.user_id,
             session_id=session.id,
-            config=GetSessionConfig(num_recent_events=1),
+            config=GetSessionConfig(num_recent_events=events),
         )
-        return (fresh or session).state
+        return fresh or session
 
     @property
     def is_due(self) -> bool:

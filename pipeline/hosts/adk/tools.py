@@ -62,6 +62,8 @@ async def run_tool(
     event, at = _place(adk, tool.name, args)
     run, notes, note = turn.host.run, turn.host.notes, nested_note(at)
     if adk.tool_confirmation and event:
+        if turn.owns(adk):
+            await turn.claim(id)
         turn.asking_again[adk.session.id, id] = event
         if (pending := run.waiting.get(at)) and confirmations.answers_to(pending, adk):
             run.resume({pending.id: confirmations.decision(adk.tool_confirmation, pending)})

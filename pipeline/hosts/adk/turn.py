@@ -1,6 +1,6 @@
 """One of ADK's invocations as one run of ours, and what has to be added to its events."""
 
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -14,14 +14,14 @@ from google.adk.flows.llm_flows.functions import generate_request_confirmation_e
 from google.adk.sessions import InMemorySessionService, Session
 from google.genai import types
 
-from pipeline import Context, Hooks, Message, Tool
+from pipeline import Conflict, Context, Hooks, Message, Tool
 from pipeline.hosts.adk import confirmations
 from pipeline.hosts.adk.confirmations import Question, call_of
-from pipeline.hosts.adk.nested import Nested
+from pipeline.hosts.adk.nested import Nested, loaded
 from pipeline.hosts.adk.state import SessionState
 from pipeline.hosts.translation import ByIdentity, HostTurn
 from pipeline.runtime import Runtime, Send, Spelling, Stacks
-from pipeline.stores import Store
+from pipeline.stores import SessionKey, Store
 from pipeline.values.pauses import Path
 
 SAVED = "hookstack"  # In an event's `custom_metadata`: what a paused turn needs to go on.
@@ -67,6 +67,7 @@ class Call(NamedTuple):
 
 current: ContextVar[Call | None] = ContextVar("hookstack_adk_call", default=None)
 _turns = ByIdentity[dict[Any, "AdkTurn"]]()
+_answering: dict[SessionKey, "AdkTurn"] = {}  # The turn that is making a session's decided calls.
 
 
 def turn_of(invocation: InvocationContext | AdkContext, hooked: Hooked) -> "AdkTurn":
@@ -123,6 +124,7 @@ class AdkTurn:
         self._saved = self._saved_by_a_pause()
         self._resumed = bool(self._saved)
         self._running, self._author = 0, ""
+        self._claimed: set[str | None] = set()  # The decided calls that have no stored result yet.
 
     def _saved_by_a_pause(self) -> Mapping[str, Any]:
         for event in reversed(self.events):
@@ -159,16 +161,38 @@ class AdkTurn:
             artifact_service=self._artifacts,
         )
 
-    def _nested_waiting(self) -> set[str]:
-        """The ids of the events that called an `AgentTool` which waits."""
+    def _nested_waiting(self) -> dict[str, list[str]]:
+        """The notes of the `AgentTool`s that wait."""
         notes = self.host.notes
-        return {name.split(":")[1] for name in notes if name.startswith(_NESTED) and notes[name]}
+        return {name: notes[name] for name in notes if name.startswith(_NESTED) and notes[name]}
 
     def is_waiting(self, session: Session, agent_name: str) -> bool:
         """Whether a person has yet to decide one of this agent's calls, or one inside it."""
-        ids = {path[0] for path in self.host.run.waiting} | self._nested_waiting()
+        ids = {path[0] for path in self.host.run.waiting}
+        ids |= {name.split(":")[1] for name in self._nested_waiting()}
         events = reversed(session.events) if ids else ()
         return any(event.id in ids and event.author == agent_name for event in events)
+
+    async def claim(self, call_id: str) -> None:
+        """ADK lets two messages run at once, so a double click would make a decided call twice."""
+
+        def results(events: list[Event]) -> int:
+            return sum(one.id == call_id for own in events for one in own.get_function_responses())
+
+        if _answering.setdefault(self.host.run.key, self) is self:
+            self._claimed.add(call_id)
+            if results((await self.state.stored()).events) <= results(self.events):
+                return
+        raise Conflict(
+            "Another answer in this session is being acted on, so nothing was run for this one. "
+            "If it is about another call, send it again when that run has ended."
+        )
+
+    def _release(self, call_ids: Iterable[str | None]) -> None:
+        if self._claimed:
+            self._claimed = self._claimed.difference(call_ids)
+            if not self._claimed:
+                del _answering[self.host.run.key]
 
     @contextmanager
     def calling(
@@ -239,6 +263,7 @@ class AdkTurn:
                         self._mark(event, agent)
                         with self.state.storing(event):
                             yield event
+                        self._release(one.id for one in event.get_function_responses())
         finally:
             self._running -= 1
             await self.rest()
@@ -250,6 +275,8 @@ class AdkTurn:
         session, has_asked = invocation.session, False
         async with aclosing(events):
             if self._resumed:
+                for saved in self._nested_waiting().values():
+                    confirmations.forget_unused(session.events, loaded(saved))
                 confirmations.take_answers(session.events, self.host.run.waiting.values())
             async for event in events:
                 if not (event.actions.end_of_agent and self.is_waiting(session, agent.name)):
@@ -270,6 +297,7 @@ class AdkTurn:
         """Once no agent is running, store the writes that no event carried, as after an error."""
         if self._running:
             return
+        self._release(self._claimed)
         saved = self._as_json()
         has_moved = self._nested_waiting() and saved != self._saved
         self._saved = saved
@@ -301,18 +329,17 @@ class AdkTurn:
 
     def _pass_on(self, event: Event, session: Session) -> None:
         """Put the new questions from inside an `AgentTool` in place of the one about its call."""
-        if not (self.passing_on and event.long_running_tool_ids):
+        if not (self.passing_on and (asked := confirmations.open_questions([event]))):
             return
         known, questions = confirmations.open_questions(session.events), []
-        for outer in confirmations.open_questions([event]).values():
+        for outer in asked.values():
             inner = self.passing_on.pop((session.id, call_of(outer).get("id")), None)
             new = [
                 confirmations.passed_on(one, outer) for one in inner or () if one.id not in known
             ]
             questions += new if inner else [outer]
-        if confirmations.open_questions([event]):
-            made = confirmations.asking(event, questions)
-            event.content, event.long_running_tool_ids = made.content, made.long_running_tool_ids
+        made = confirmations.asking(event, questions)
+        event.content, event.long_running_tool_ids = made.content, made.long_running_tool_ids
 
     def _asking_again(
         self, event: Event, invocation: InvocationContext, agent: Any

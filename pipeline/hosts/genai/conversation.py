@@ -153,6 +153,8 @@ class Conversation:
             turn = self._reopened(call.pause.model_copy(update=whole), calls.decisions)
         else:
             turn = self._opened(contents)
+            if len(self._earlier()) == call.after:  # If it failed, its functions do not run again.
+                turn.history += call.said
         return await self._play_inside(calls, call, turn, config, emit)
 
     async def _resume(self, decisions: Decisions, options: Any, emit: Emit | None) -> Response:
@@ -177,8 +179,9 @@ class Conversation:
                 response = await self._play(turn, config, emit)
             finally:
                 call.pause = turn.pause
+                call.said = [] if turn.pause else turn.history[turn.start + 1 :]
             call.response = response.model_copy(update=dict.fromkeys(_NOT_KEPT))
-            call.said, call.state = turn.history[turn.start + 1 :], dict(self.state)
+            call.state = dict(self.state)
             return response
 
     async def _again(

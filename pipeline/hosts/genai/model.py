@@ -4,7 +4,7 @@ ADK speaks in the same types, so its adapter uses the first half of this too.
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import aclosing, suppress
 from functools import lru_cache
 from hashlib import sha256
@@ -102,23 +102,26 @@ def unjudged_removed(content: types.Content | None) -> types.Content | None:
     return content.model_copy(update={"parts": parts}) if parts else None
 
 
-def redacted(content: types.Content, ctx: Context) -> types.Content:
+def redacted(content: types.Content, ctx: Context, waiting: Container[Any] = ()) -> types.Content:
     """What may be stored of a content that was made inside this tool call.
 
-    Calls stay as they are, since those that wait must run so.
+    The calls that are `waiting` stay as they are, since they must run so.
     """
 
+    def edited(holder: Any, field: str) -> Any:
+        data = json.loads(to_json(getattr(holder, field), bytes_mode="base64", fallback=str))
+        left = ctx.redacted(ToolResult(data)).value
+        return holder if left == data else holder.model_copy(update={field: thaw(left)})
+
     def kept(part: types.Part) -> types.Part:
-        if part.text and (text := ctx.redacted(Message.model(part.text)).text) != part.text:
-            return part.model_copy(update={"text": text})
-        if (told := part.function_response) and told.response:
-            result = ToolResult(
-                json.loads(to_json(told.response, bytes_mode="base64", fallback=str))
-            )
-            if (left := ctx.redacted(result)) != result:
-                told = told.model_copy(update={"response": thaw(left.value)})
-                return part.model_copy(update={"function_response": told})
-        return part
+        call, told, changes = part.function_call, part.function_response, dict[str, Any]()
+        if part.text:
+            changes["text"] = ctx.redacted(Message.model(part.text)).text
+        if call and call.args and call not in waiting:
+            changes["function_call"] = edited(call, "args")
+        if told and told.response:
+            changes["function_response"] = edited(told, "response")
+        return part.model_copy(update=changes)
 
     parts = list(map(kept, content.parts or ())) if ctx.redactions else None
     return (

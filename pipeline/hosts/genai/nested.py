@@ -37,7 +37,9 @@ class InnerCalls:
 
     def known_as(self, digest: str) -> InnerCall:
         """The call that asks this, with what came of it before the pause."""
-        call = next((call for call in self._earlier if call.digest == digest), None)
+        alike = [call for call in self._earlier if call.digest == digest]
+        # If the function tried again after a failure, its first try now takes up the last.
+        call = min(alike, key=lambda call: not (call.pause or call.response), default=None)
         if call:
             self._earlier.remove(call)
             self._has_caught_up |= call.pause is not None
@@ -86,8 +88,10 @@ class InnerCalls:
 
 
 def _redacted(call: InnerCall, ctx: Context) -> InnerCall:
-    def each(contents: list[types.Content]) -> list[types.Content]:
-        return [redacted(content, ctx) for content in contents]
+    def each(contents: list[types.Content], due: bool = False) -> list[types.Content]:
+        asking = contents[-2] if due else None
+        waiting = [part.function_call for part in (asking and asking.parts) or ()]
+        return [redacted(content, ctx, waiting) for content in contents]
 
     response, pause, said = call.response, call.pause, each(call.said)
     if response and said != call.said:  # Any other field may have a copy.
@@ -95,5 +99,6 @@ def _redacted(call: InnerCall, ctx: Context) -> InnerCall:
         response = Response(candidates=[last], usage_metadata=response.usage_metadata)
     if pause:
         inner = {at: [_redacted(one, ctx) for one in calls] for at, calls in pause.inner.items()}
-        pause = pause.model_copy(update={"contents": each(pause.contents), "inner": inner})
+        contents = each(pause.contents, bool(pause.due))
+        pause = pause.model_copy(update={"contents": contents, "inner": inner})
     return call.model_copy(update={"response": response, "pause": pause, "said": said})

@@ -1,5 +1,8 @@
 """A pause inside an `AgentTool`. Each message goes to a new runner, with a new agent."""
 
+import asyncio
+from contextvars import Context
+
 import pytest
 
 pytest.importorskip("google.adk")
@@ -13,7 +16,7 @@ from google.adk.tools import AgentTool, FunctionTool
 from pydantic import BaseModel
 
 from middlewares import approval, authorize, budget, redact
-from pipeline import Approve, Edit, Hooks, InvalidInput, Paused, Reject, ToolCall, when
+from pipeline import Approve, Conflict, Edit, Hooks, InvalidInput, Paused, Reject, ToolCall, when
 from pipeline.hosts.adk import wrap
 from tests.helpers import ADDRESS
 from tests.pipeline.hosts.on_adk import Running, agent_for
@@ -237,6 +240,54 @@ async def test_what_a_layer_removes_is_not_stored(office, only_outside):
     turn = await office.delegate(office.agent("b", LOOK, [f"For {ADDRESS}.", paying(1)], "paid"))
     assert (await office.approve(*turn.pending)).text == "done" and office.ran == ["look", 1]
     assert ADDRESS not in (await office.worker().session()).model_dump_json() + turn.shown
+
+
+async def test_a_finished_call_is_stored_redacted_and_one_that_waits_runs_as_it_was(office):
+    def mail(to: str) -> str:
+        """Mail."""
+        office.ran.append(to)
+        return "sent"
+
+    outside = when(lambda ctx, call: call.name == "b", redact())
+    office.hooks = Hooks(
+        tool=[outside, when(lambda ctx, call: call.args.get("to") != ADDRESS, approval(["mail"]))]
+    )
+    calls = [ToolCall("mail", {"to": to}) for to in (ADDRESS, "eve@example.org")]
+    turn = await office.delegate(office.agent("b", *calls, "ok", using=[mail]))
+    assert ADDRESS not in turn.shown
+    await office.approve(*turn.pending)
+    assert office.ran == [ADDRESS, "eve@example.org"]
+
+
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize("second", [0, 1], ids=["the same", "another"])
+async def test_an_answer_is_refused_while_one_is_being_acted_on(office, nested, second):
+    async def holding(ctx, call, next):
+        if call.name == "pay" and not office.ran:
+            with pytest.raises(Conflict, match="nothing was run"):
+                # A task of another request has none of this call's context.
+                await asyncio.create_task(office.approve(waiting[second]), context=Context())
+        return await next(ctx, call)
+
+    office.hooks = ASK + Hooks(tool=[holding])
+    agent = office.agent("b", [paying(1), paying(2)], "done")
+    waiting = (await (office.delegate if nested else office.start)(agent)).pending
+    await office.approve(waiting[0])
+    assert office.ran == [1]
+    assert (await office.approve(waiting[1])).text == "done" and office.ran == [1, 2]
+
+
+async def test_an_answer_that_was_overtaken_runs_nothing(office):
+    class Slow(BasePlugin):
+        async def before_agent_callback(self, **_):
+            office.app["plugins"] = []
+            await asyncio.create_task(office.approve(*turn.pending), context=Context())
+
+    turn = await office.delegate(office.agent("b", paying(1), "paid"))
+    office.app["plugins"] = [Slow("slow")]
+    with pytest.raises(Conflict):
+        await office.approve(*turn.pending)
+    assert office.ran == [1]
 
 
 async def test_after_an_error_the_same_answer_goes_on_from_there(office):

@@ -2,9 +2,11 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 
 import pytest
+from google.genai.errors import ServerError
 from pydantic import BaseModel
 
 from middlewares import approval, redact
@@ -13,7 +15,7 @@ from pipeline.hosts.genai import wrap
 from pipeline.stores import MemoryStore
 from tests.helpers import ADDRESS
 from tests.pipeline.hosts.on_genai import client_for
-from tests.pipeline.hosts.script import Script
+from tests.pipeline.hosts.script import OVERLOADED, Script
 
 MODEL, ASK, HELP = "gemini-test", Hooks(tool=[approval(["pay"])]), ToolCall("helper")
 
@@ -155,17 +157,36 @@ def test_what_a_layer_removes_is_not_stored(pay, paid):
             written.append(repr(effects))
             return await super().apply(key, effects)
 
-    def look() -> str:
-        return ADDRESS
+    def look(email: str) -> str:
+        return email
 
     def helper() -> str:
         return ask(inner, contents=ADDRESS).text + ask(inner, look, pay, contents=ADDRESS).text
 
-    script = Script(ADDRESS, ToolCall("look"), [ADDRESS, paying(1)], "paid")
+    script = Script(ADDRESS, ToolCall("look", {"email": ADDRESS}), [ADDRESS, paying(1)], "paid")
     written, inner = [], wrap(client_for(script), ASK)
     client = wrap(client_for(Script(HELP, "done")), Hooks(tool=[redact()]), store=Watched())
     assert resume(client, approving(waiting(ask, client, helper)), helper).text == "done"
     assert paid == [1] and "REDACTED" in str(written) and ADDRESS not in str(written)
+
+
+@pytest.mark.parametrize("next_try", ["hi", "something else"])
+def test_a_function_that_went_on_after_a_failure_repeats_nothing(next_try, pay, paid):
+    def look() -> str:
+        paid.append("look")
+        return "found"
+
+    def helper() -> str:
+        with suppress(ServerError):
+            return ask(inner, look, pay).text
+        return ask(inner, look, pay, contents=next_try).text
+
+    again = [] if next_try == "hi" else [OVERLOADED]
+    script = Script(ToolCall("look"), OVERLOADED, paying(1), *again, "paid")
+    inner, client = wrap(client_for(script), ASK), wrap(client_for(Script(HELP, "done")), Hooks())
+    assert resume(client, approving(waiting(ask, client, helper)), helper).text == "done"
+    assert paid == ["look", 1] and not script.answers
+    assert "found" in script.requests[3] if again else "receipt-1" in script.requests[3]
 
 
 def test_a_function_that_cannot_be_resumed_fails_and_says_why(pay, paid):
