@@ -33,9 +33,13 @@ from pipeline import InvalidInput, ToolCall, ToolResult, thaw
 from pipeline.hosts.pydantic_ai import pauses
 from pipeline.hosts.pydantic_ai.messages import (
     History,
+    last_response,
     read_call,
     read_response,
+    read_result,
+    read_return,
     written_response,
+    written_return,
 )
 from pipeline.hosts.pydantic_ai.turn import AgentTurn, Caller, calling
 
@@ -89,7 +93,9 @@ class Delegation(Caller):
 
     def take(self, key: str, name: str) -> Any:
         """The record of the run that is starting, if it ran before the pause."""
-        record = next((one for one in self.records if one["key"] == key), None)
+        alike = [one for one in self.records if one["key"] == key]
+        # If the body tried again after a failure, its first try now takes up the last.
+        record = min(alike, key=lambda one: not (one["asks"] or "output" in one), default=None)
         if record:
             self.records.remove(record)
         elif _asks(self.records):
@@ -180,7 +186,9 @@ class Delegate(pauses.Resumed):
     def record(self) -> dict[str, Any]:
         """What the run has done, as JSON. What it was given is left out, as it is given again."""
         result, redacted = None if self.asks else self._run.result, self.delegation.redacted
-        messages = _dumped([_fit(one, redacted, bool(result)) for one in self._run.all_messages()])
+        said = self._run.all_messages()
+        due = None if result else last_response(said)
+        messages = _dumped([_fit(one, redacted, one is not due) for one in said])
         places = {json.dumps(part): at for at, part in enumerate(self._given)}
         for message in messages:
             message["parts"] = [places.get(json.dumps(part), part) for part in message["parts"]]
@@ -258,9 +266,9 @@ def _dumped(messages: Sequence[ai.ModelMessage]) -> list[dict[str, Any]]:
 
 
 def _fit(message: ai.ModelMessage, redacted: Redact, is_finished: bool) -> ai.ModelMessage:
-    """A model's words as they may be stored. A call that may yet run needs its arguments."""
-    if not isinstance(message, ai.ModelResponse):
-        return message
+    """A message as it may be stored. A call that may yet run needs its arguments."""
+    if isinstance(message, ai.ModelRequest):
+        return replace(message, parts=[_fit_result(part, redacted) for part in message.parts])
     said = read_response(message)
     parts = [
         evolve(part, args=redacted(ToolResult(part.args)).value)
@@ -270,6 +278,16 @@ def _fit(message: ai.ModelMessage, redacted: Redact, is_finished: bool) -> ai.Mo
     ]
     kept = evolve(said, parts=parts)
     return message if kept == said else written_response(kept, message)
+
+
+def _fit_result(part: Any, redacted: Redact) -> Any:
+    if isinstance(part, ai.RetryPromptPart):
+        said = read_result(part.content)
+        return part if (kept := redacted(said)) == said else replace(part, content=kept.text)
+    if not isinstance(part, ai.ToolReturnPart):
+        return part
+    kept = written_return(redacted(read_return(part)), part)
+    return part if kept is part else replace(kept, metadata=None)  # That may have a copy.
 
 
 def _kinds(outputs: Sequence[Any]) -> Iterator[Any]:

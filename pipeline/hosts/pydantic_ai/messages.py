@@ -148,6 +148,11 @@ def written_return(result: ToolResult, original: ai.ToolReturnPart | None) -> ai
 # Responses
 
 
+def last_response(messages: Sequence[ai.ModelMessage]) -> ai.ModelResponse | None:
+    """The only one whose calls can still be open."""
+    return next((one for one in reversed(messages) if isinstance(one, ai.ModelResponse)), None)
+
+
 def read_call(part: ai.ToolCallPart) -> ToolCall:
     """A model's call, without its provider's data."""
     with suppress(ValueError, RecursionError):

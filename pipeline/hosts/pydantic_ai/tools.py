@@ -41,6 +41,7 @@ from pipeline.hosts.pydantic_ai import pauses
 from pipeline.hosts.pydantic_ai.delegates import Delegation
 from pipeline.hosts.pydantic_ai.messages import (
     as_json,
+    last_response,
     read_call,
     read_result,
     read_return,
@@ -330,7 +331,7 @@ def _resumed(
 ) -> dict[str, Any]:
     """The note of a call. If that was waiting for us, its decision is passed to the run."""
     run, note, approved = turn.host.run, turn.deferred.pop(_key(call), None), ctx.tool_call_approved
-    said = next((one for one in reversed(ctx.messages) if isinstance(one, ai.ModelResponse)), None)
+    said = last_response(ctx.messages)
     calls = [one for one in (said.tool_calls if said else ()) if one.tool_call_id == call.id]
     calls = [one for one in calls if approved and one.tool_name == call.name]
     made = read_call(calls[0]).args if calls else raw.args  # The history has no reviewer's edit.

@@ -109,7 +109,7 @@ class AgentTurn:
         self._is_first = not (options.get("message_history") or options.get("conversation"))
 
     async def begin(self, ctx: RunContext[Any]) -> None:
-        """Start the run or, if this one resumes deferred calls, go on with it."""
+        """Start the run, or go on with a paused one. It may yet be refused, so a pause stays."""
         self.ctx = ctx
         self.stacks = self.policy.stacks.named((ctx.agent and ctx.agent.name) or "agent")
         self.outputs = [*_outputs(self._output_type or (ctx.agent and ctx.agent.output_type))]
@@ -150,7 +150,6 @@ class AgentTurn:
             await run.apply()
         self.host = HostTurn(run, pause["notes"] if pause else {})
         self.deferred = self.host.notes.setdefault("deferred:", {})
-        await self.keep(ctx)
 
     def waits(self, note: Mapping[str, Any]) -> bool:
         """Whether a layer has asked about this call."""

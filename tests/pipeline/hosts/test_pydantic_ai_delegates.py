@@ -17,11 +17,13 @@ from pydantic_ai import (
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
+    ModelRetry,
     RunContext,
     TextOutput,
     Tool,
     ToolApproved,
     ToolDenied,
+    ToolReturn,
     UserError,
 )
 from pydantic_ai import messages as ai
@@ -482,3 +484,39 @@ if __name__ == "__main__":
     agent = agent_for(Script("done"), tools=[asking(other.clerk("paid"))])
     results = DeferredToolResults(approvals={id: True})
     print(asyncio.run(other.run(agent, prompt=None, deferred_tool_results=results)), other.did)
+
+
+async def test_a_delegates_results_and_finished_calls_are_stored_redacted(bank):
+    def find(email: str):
+        if not email:
+            raise ModelRetry(f"Try {ADDRESS}.")
+        return ToolReturn(f"Found {email}.", metadata=email)
+
+    finding = [ToolCall("find", {"email": email}) for email in ("", ADDRESS)]
+    clerk = bank.clerk(*finding, ANN, "paid", tools=[find, bank.pay])
+    agent = boss(asking(clerk))
+    hooks = Hooks(tool=[when(lambda ctx, call: call.name == "ask", redact())]) + ASK
+    await bank.run(agent, hooks)
+    assert ADDRESS.encode() not in bank.history
+    assert await bank.resume(agent, True, hooks=hooks) == "done" and bank.did == ["ann"]
+    assert "Found [EMAIL REDACTED]." in told(clerk)
+
+
+async def test_a_tool_that_tried_again_goes_on_with_its_last_try(bank):
+    clerk = bank.clerk(OVERLOADED, LOOK, ANN, "paid")
+
+    async def ask(question: str) -> str:
+        with suppress(Overloaded):
+            return (await clerk.run(question)).output
+        return (await clerk.run(question)).output
+
+    await bank.run(agent := boss(ask))
+    assert await bank.resume(agent, True) == "done" and bank.did == ["look", "ann"]
+
+
+async def test_a_prompt_that_is_refused_leaves_a_stored_pause():
+    bank = Bank(MemoryStore())
+    await bank.run(agent := boss(asking(bank.clerk(LOOK, ANN, "paid"))))
+    with pytest.raises(UserError, match="unprocessed tool calls"):
+        await bank.run(agent, prompt="Hello?")
+    assert await bank.resume(agent, True) == "done" and bank.did == ["look", "ann"]
