@@ -14,7 +14,7 @@ from pydantic import PrivateAttr
 
 from pipeline import Hooks, Tool
 from pipeline.core.layer import leaves
-from pipeline.runtime import AgentSpec, Problem, Runtime, name_of, refuse
+from pipeline.runtime import AgentSpec, Problem, Runtime, Spelling, name_of, refuse
 from pipeline.stores import Store, open_store
 from pipeline.values.extras import require
 
@@ -41,7 +41,6 @@ from pipeline.hosts.adk.nested import RESUMABLE, WORKFLOWS
 from pipeline.hosts.adk.tools import run_tool
 from pipeline.hosts.adk.turn import Hooked, current, turn_of
 from pipeline.hosts.translation import Declared
-from pipeline.runtime import Spelling
 
 __all__ = ["wrap"]
 

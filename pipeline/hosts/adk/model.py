@@ -202,13 +202,8 @@ class HookedLlm(BaseLlm):
             return _read(native), native
 
         within = await call.turn.within(None, aside=True)
-        answer = await call.turn.host.ask(
-            gemini.ours,
-            ask,
-            within,
-            about=_about(self.real, given),
-            at=(new_id(),),
-        )
+        about = _about(self.real, given)
+        answer = await call.turn.host.ask(gemini.ours, ask, within, about=about, at=(new_id(),))
         if isinstance(answer.value, Failure) and not answer.untouched:
             raise answer.value.failure()  # A refusal's text must not pass for an answer.
         return _response(answer)
@@ -292,8 +287,7 @@ def _about(model: BaseLlm, request: LlmRequest) -> ModelInfo:
     if isinstance(model, Gemini):
         found = about_client(vars(model).get("client"), request.config)
         info = found._replace(base_url=found.base_url or info.base_url)
-    more = [info.fingerprint, own, request.previous_interaction_id]
-    return ModelInfo(info.provider, info.base_url, more)
+    return info._replace(fingerprint=[info.fingerprint, own, request.previous_interaction_id])
 
 
 def _read(response: LlmResponse) -> Outcome[ModelResponse]:

@@ -211,10 +211,9 @@ class AdkTurn:
     ) -> Context:
         """The context for the call under way, with the state as ADK's own code has left it."""
         _, hooked, adk, _ = under_way()
-        stacks, name = hooked.stacks, adk.agent_name
         await self.host.run.apply()
         return self.host.run.context(
-            agent=stacks if stacks.name == name else stacks.named(name),
+            agent=hooked.stacks.named(adk.agent_name),
             host=adk,
             deps=adk,
             send=send,

@@ -121,7 +121,16 @@ class Conversation:
         return HostTurn(run, resumes_models=True)
 
     def _checked(self, given: Any) -> Config:
-        config = _checked(given)
+        config = Config.model_validate(given or {})
+        if (config.candidate_count or 1) > 1 or config.should_return_http_response:
+            raise ValueError(
+                "Layers see one candidate and no raw body, so `candidate_count` over 1 and "
+                "`should_return_http_response` would bypass them. Leave these out."
+            )
+        if not all(isinstance(it, types.Tool) or callable(it) for it in config.tools or ()):
+            raise ValueError(
+                "An MCP session would bypass the hooks. Call it from a function instead."
+            )
         if functions := functions_in(config):
             self.caller.spelling.check([function.name for function in functions])
         elif config.tools:
@@ -340,18 +349,6 @@ def _said(response: Response) -> types.Content | None:
 def _holds_results(content: types.Content) -> bool:
     """Whether the caller is answering calls by hand, so that the turn began before this."""
     return any(part.function_response for part in content.parts or ())
-
-
-def _checked(given: Any) -> Config:
-    config = Config.model_validate(given or {})
-    if (config.candidate_count or 1) > 1 or config.should_return_http_response:
-        raise ValueError(
-            "Layers see one candidate and no raw body, so `candidate_count` over 1 and "
-            "`should_return_http_response` would bypass them. Leave these out."
-        )
-    if not all(isinstance(it, types.Tool) or callable(it) for it in config.tools or ()):
-        raise ValueError("An MCP session would bypass the hooks. Call it from a function instead.")
-    return config
 
 
 def _contents(given: Any) -> list[types.Content]:

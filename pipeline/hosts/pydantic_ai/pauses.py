@@ -4,6 +4,7 @@ The note of the call that waits lists them under "asks", each with an id of its 
 that call's place in `DeferredToolRequests`, and the call is made again when they are answered.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -24,6 +25,7 @@ from pipeline.hosts.pydantic_ai.turn import AgentTurn, drop_pause
 from pipeline.values.ids import new_id
 
 Ask: TypeAlias = Mapping[str, Any]
+_ASK_ID = re.compile("ask_[0-9a-f]{24}")
 
 
 def ask(call: ToolCall, metadata: Any = None, outside: bool = False) -> Ask:
@@ -127,7 +129,14 @@ class Resumed(AbstractCapability[Any]):
         notes = [note for note in turn.deferred.values() if "asks" in note]
         if notes and isinstance(node, CallToolsNode):
             self._set_aside(ctx.messages)
-        if not (notes and isinstance(node, UserPromptNode)):
+        if not isinstance(node, UserPromptNode):
+            return node
+        if not notes:
+            if any(map(_ASK_ID.fullmatch, [*answers.approvals, *answers.calls])):
+                raise UserError(
+                    "Nothing was run, as no call waits for these answers. They were used already, "
+                    "or belong to another user, conversation or store."
+                )
             return node
         asks = [
             one for note in notes if note["id"] not in answers.approvals for one in note["asks"]

@@ -132,8 +132,8 @@ class _Judged(NamedTuple):
 
     id: str
     args: bytes | None  # If a policy judged them.
-    renamed: ToolsetTool[Any] | None
-    approved: bool  # The answer to the tool's own question, and not to a layer's.
+    renamed: ToolsetTool[Any] | None = None
+    approved: bool = False  # The answer to the tool's own question, and not to a layer's.
 
     def check(self, name: str | None, args: Any) -> None:
         if self.args not in (None, _spelled(args)):
@@ -330,7 +330,8 @@ def _resumed(
     turn: AgentTurn, ctx: RunContext[Any], raw: ToolCall, call: ToolCall
 ) -> dict[str, Any]:
     """The note of a call. If that was waiting for us, its decision is passed to the run."""
-    run, note, approved = turn.host.run, turn.deferred.pop(_key(call), None), ctx.tool_call_approved
+    run, approved = turn.host.run, ctx.tool_call_approved
+    note: dict[str, Any] | None = turn.deferred.pop(_key(call), None)
     said = last_response(ctx.messages)
     calls = [one for one in (said.tool_calls if said else ()) if one.tool_call_id == call.id]
     calls = [one for one in calls if approved and one.tool_name == call.name]
@@ -341,17 +342,13 @@ def _resumed(
     if calls and note["made"] != made:
         return fresh  # What was asked about is another call.
     if "asks" in note:
-        return note  # type: ignore[no-any-return]
+        return note
     edited = raw.args != note["made"]
     if pending := run.waiting.get(tuple(note["at"])):
         run.resume({pending.id: Edit(call.args) if edited else Approve()})
-        return note  # type: ignore[no-any-return]
-    return {
-        **fresh,
-        "at": note["at"],
-        "args": call.args if edited else note["args"],
-        "approved": True,
-    }
+        return note
+    args = call.args if edited else note["args"]
+    return {**fresh, "at": note["at"], "args": args, "approved": True}
 
 
 async def catch_up(turn: AgentTurn, ctx: RunContext[Any]) -> None:
@@ -408,9 +405,7 @@ async def run_output(
         _decide_output(turn, note, call)
     try:
         if turn.policy.hooks.tool:
-            with _judging(
-                _Judged("", _spelled(output) if turn.policy.judges else None, None, False)
-            ):
+            with _judging(_Judged("", _spelled(output) if turn.policy.judges else None)):
                 return await _output_through(turn, ctx, call, note, partial(handler, output))
         return await _with_no_layers(turn, call, note, partial(handler, output))
     except errors.ApprovalRequired:

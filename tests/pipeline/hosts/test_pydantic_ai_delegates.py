@@ -520,3 +520,13 @@ async def test_a_prompt_that_is_refused_leaves_a_stored_pause():
     with pytest.raises(UserError, match="unprocessed tool calls"):
         await bank.run(agent, prompt="Hello?")
     assert await bank.resume(agent, True) == "done" and bank.did == ["look", "ann"]
+
+
+async def test_another_users_answer_is_refused_with_the_cause():
+    bank = Bank(MemoryStore())
+    asked = await bank.run(agent := boss(asking(bank.clerk(ANN, "paid"))), user_id="u1")
+    answers = {"prompt": None, "deferred_tool_results": asked.build_results(approve_all=True)}
+    with pytest.raises(UserError, match="another user"):
+        await bank.run(agent, user_id="u2", **answers)
+    assert not bank.did
+    assert await bank.run(agent, user_id="u1", **answers) == "done" and bank.did == ["ann"]
