@@ -7,6 +7,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import cache, partial
 from inspect import isawaitable, iscoroutinefunction
@@ -123,14 +124,23 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     if asyncio._get_running_loop() is loop:
         coroutine.close()
         raise RuntimeError("A blocking call inside a blocking run would hang. Use the async form.")
-    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
-    ended: SimpleQueue[object] = SimpleQueue()  # It wakes a thread for less than `result` does.
-    future.add_done_callback(ended.put)
+    # `run_coroutine_threadsafe` would do this through two more futures, at twice the cost.
+    tasks: list[asyncio.Task[T]] = []
+    ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+
+    def start() -> None:
+        tasks.append(loop.create_task(coroutine))
+        tasks[0].add_done_callback(ended.put)
+
+    loop.call_soon_threadsafe(start)
     try:
-        ended.get()
-        return future.result()
-    finally:
-        future.cancel()  # Ctrl-C stops the run too.
+        task = ended.get()
+    except BaseException:  # Ctrl-C stops the run too.
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        raise
+    if task.cancelled():  # Not asyncio's own error, which a caller's task would take for its own.
+        raise CancelledError
+    return task.result()
 
 
 _starting = threading.Lock()

@@ -4,6 +4,7 @@ import json
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -72,7 +73,7 @@ class ModelInfo(NamedTuple):
     fingerprint: Any = None
 
 
-_UNKNOWN = ModelInfo()
+About: TypeAlias = Callable[[], ModelInfo]  # It is called only if a layer asks.
 
 
 @define(eq=False)
@@ -108,7 +109,7 @@ class HostTurn:
         real: Real[T],
         within: Context,
         *,
-        about: ModelInfo = _UNKNOWN,
+        about: About = ModelInfo,
         at: Path | None = None,
         signals: Signals = (),
     ) -> Answer[Outcome[ModelResponse], T]:
@@ -134,7 +135,7 @@ class HostTurn:
         real: Real[T],
         within: Context,
         *,
-        about: ModelInfo = _UNKNOWN,
+        about: About = ModelInfo,
         at: Path | None = None,
         signals: Signals = (),
     ) -> Answer[Outcome[ModelResponse], T]:
@@ -198,13 +199,24 @@ class _Handler(Generic[T]):
     """The innermost handler of one call. It remembers what the host gave, or raised."""
 
     def __init__(
-        self, name: str, real: Real[T], signals: Signals, about: ModelInfo = _UNKNOWN
+        self, name: str, real: Real[T], signals: Signals, about: About = ModelInfo
     ) -> None:
-        self.provider, self.base_url, self.fingerprint = about
+        self._about = about
         self.name, self._real, self._signals = name, real, signals
         self._attempts: list[tuple[Outcome[Any], T]] = []
         self._errors: list[HookError] = []
         self._signal: Exception | None = None
+
+    @cached_property
+    def _info(self) -> ModelInfo:
+        try:
+            return self._about()
+        except AttributeError as error:  # Or a cache would take it for a model with no settings.
+            raise TypeError("The host's model could not be described.") from error
+
+    provider = property(lambda self: self._info.provider)
+    base_url = property(lambda self: self._info.base_url)
+    fingerprint = property(lambda self: self._info.fingerprint)
 
     async def __call__(self, ctx: Context, payload: ModelRequest | ToolCall) -> Outcome[Any]:
         try:

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from copy import copy
 from enum import Enum
+from functools import partial
 from typing import Any, TypeVar
 
 from attrs import evolve
@@ -177,7 +178,7 @@ class HookedLlm(BaseLlm):
                 as_schema(whole, answers),
                 ask,
                 within,
-                about=_about(self.real, given),
+                about=lambda: _about(self.real, given),
                 at=(new_id(),),
             )
         said = [answer.value.unwrap().message] if isinstance(answer.value, Success) else []
@@ -202,7 +203,7 @@ class HookedLlm(BaseLlm):
             return _read(native), native
 
         within = await call.turn.within(None, aside=True)
-        about = _about(self.real, given)
+        about = partial(_about, self.real, given)
         answer = await call.turn.host.ask(gemini.ours, ask, within, about=about, at=(new_id(),))
         if isinstance(answer.value, Failure) and not answer.untouched:
             raise answer.value.failure()  # A refusal's text must not pass for an answer.

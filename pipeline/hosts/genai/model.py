@@ -6,7 +6,7 @@ ADK speaks in the same types, so its adapter uses the first half of this too.
 import json
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import aclosing, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
 from inspect import isroutine
 from typing import Any
@@ -164,7 +164,7 @@ async def respond(
         native = await (_streamed if emit else _whole)(sdk, ctx, asked)
         return from_response(native, streamed=bool(emit)), native
 
-    ours, about = request.ours, about_client(sdk, request.config)
+    ours, about = request.ours, partial(about_client, sdk, request.config)
     within = turn.run.context(send=emit, message=latest_question(ours.messages))
     outcome, native, untouched = await turn.model(ours, ask, within, about=about)
     response = native if native and untouched else to_response(outcome, native)

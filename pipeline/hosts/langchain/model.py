@@ -224,7 +224,7 @@ async def respond(
             request,
             real,
             within,
-            about=_about(given.model, history.unshown),
+            about=lambda: _about(given.model, history.unshown),
             at=(new_id(),),
             signals=(GraphBubbleUp,),
         )

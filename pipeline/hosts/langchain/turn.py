@@ -28,6 +28,8 @@ from pipeline.values.frozen import EMPTY, thaw
 
 CHANNEL = "hookstack"
 NOTE = "temp:hookstack:"  # What is known of the turn is in the channel too, out of layers' sight.
+_USAGE = list(fields_dict(Usage))
+_NOTHING = packed(())
 _MAX_DROPPED = 10_000
 # What LangGraph puts in a node's `configurable`. A middleware's hooks are given no other way to
 # write state without changing what they return, which the middlewares round them would notice.
@@ -105,7 +107,7 @@ class Turn:
             self.unsent += [one for one in lost if _outlasts_turn(one.key, not user_id)]
             lost.clear()
             state = dict(updated(state, self.unsent))
-        usage = {name: notes.get(name, 0) for name in fields_dict(Usage)}
+        usage = {name: notes.get(name, 0) for name in _USAGE}
         saved = {"usage": usage, "refusals": notes.get("refusals", ())}
         return host.runtime.begin(
             app=host.app,
@@ -217,7 +219,8 @@ class Turn:
         notes = dict(self.calls.notes)
         if not self.caller:
             refusals = [asdict(verdict) for verdict in self.run.refusals]
-            known = {"id": self.run.id, "refusals": refusals, **asdict(self.run.usage)}
+            usage = {name: getattr(self.run.usage, name) for name in _USAGE}
+            known = {"id": self.run.id, "refusals": refusals, **usage}
             notes |= {name: value for name, value in known.items() if value}
         changes: list[Effect] = [Delete(NOTE + key) for key in self._noted if key not in notes]
         changes += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
@@ -340,7 +343,7 @@ class _Live:
 
 
 def _sealed(live: _Live) -> SecretStr:
-    value = SecretStr(packed(live.effects or ()))
+    value = SecretStr(packed(live.effects) if live.effects else _NOTHING)
     vars(value)["live"] = live
     return value
 

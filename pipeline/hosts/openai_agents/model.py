@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import nullcontext
 from copy import copy
+from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -122,7 +123,7 @@ class HookedModel:
         send = relay.send if relay else None
         within = visit.within(hooked, request.messages, visit.context, send)
         at = (*visit.at, turn.host.run.model_calls)
-        about = _about(model, given)
+        about = partial(_about, model, given)
         dispatched = sdk.hand_on_dispatch(self, model)
         result, native, untouched = await turn.host.model(request, real, within, about=about, at=at)
         if not untouched:  # A layer may have answered for the model.

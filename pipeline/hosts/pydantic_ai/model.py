@@ -157,7 +157,7 @@ class _Exchange:
         within = turn.within(self._ctx, self._history, emit and partial(self._send, emit))
         with calling(None):
             outcome, native, untouched = await turn.host.model(
-                self._request, self._ask, within, about=self._about()
+                self._request, self._ask, within, about=self._about
             )
         if native and untouched and self._keeps_data(outcome, native):
             response = native
