@@ -85,7 +85,7 @@ class Conversation:
                 break
             turn.journal.rounds[here] = answered
         self.messages = messages
-        return Success(Reply(message.text, message=message, agent_name=name, usage=turn.run.usage))
+        return Success(Reply(message=message, agent_name=name, usage=turn.run.usage))
 
     async def _listed(self) -> tuple[Tool, ...]:
         agent = self.bound.agent.name

@@ -72,14 +72,10 @@ class Sitting:
         self._undecided: Mapping[Path, Pending] = {}
         self.paused = lease.stored.pause is not None
 
-    def _turn(self, run: Run, journal: Journal, emit: Emit | None, agent: str) -> Turn:
-        journal.first_agent = agent = agent if agent in self._plan.agents else self._plan.root
-        return Turn(self._plan, run, journal, emit, agent)
-
     def begin(self, run: Run, emit: Emit | None, history: Sequence[Message]) -> Turn:
         """A new turn, which settles what an earlier one left unfinished, or seeds the session."""
         stored, journal = self._lease.stored, Journal(self._lease)
-        turn = self._turn(run, journal, emit, stored.pause.agent if stored.pause else stored.agent)
+        turn = Turn(self._plan, run, journal, emit, (stored.pause or stored).agent)
         if history:
             if stored.messages or stored.journal or stored.pause:
                 raise InvalidInput(
@@ -92,7 +88,8 @@ class Sitting:
             steps = {step.path: step for step in stored.journal}
             journal.preface = transcript(steps, declined=never_ran)
             journal.guarding = stored.pause is not None
-        self._history += journal.preface or ()
+        if journal.preface:
+            self._history += journal.preface
         return turn
 
     def saved(self) -> Any:
@@ -122,7 +119,7 @@ class Sitting:
     def resume(self, run: Run, emit: Emit | None, saved: Mapping[str, Any]) -> Turn:
         """The turn that paused."""
         stored = self._lease.stored
-        turn = self._turn(run, Journal(self._lease, stored.journal), emit, stored.agent)
+        turn = Turn(self._plan, run, Journal(self._lease, stored.journal), emit, stored.agent)
         assert stored.pause is not None
         turn.pause, turn.agent, self._undecided = stored.pause, stored.pause.agent, run.waiting
         turn.restore(saved)

@@ -85,7 +85,8 @@ class Turn:
         self, plan: Plan, run: Run, journal: Journal, emit: Emit | None, agent: str
     ) -> None:
         self.plan, self.run, self.journal, self.emit = plan, run, journal, emit
-        self.first_agent = self.agent = agent
+        self.agent = agent if agent in plan.agents else plan.root
+        self.first_agent = journal.first_agent = self.agent
         self.transfers: dict[Path, Transfer] = {}
         self.replies: dict[Path, str] = {}  # The text that went into a stack that may edit it.
         self.loops: dict[Path, Path | None] = {}  # By an agent's call, the `Loop` step round it.

@@ -100,7 +100,7 @@ class RunState:
 
     def snapshot(self) -> Mapping[str, Any]:
         """All the scopes, as last read or written."""
-        return Snapshot(self._stored, **self.local)
+        return Snapshot(self._stored, **self.local) if self._stored or self.local else EMPTY
 
     def detached(self) -> "RunState":
         """A copy whose writes reach no store."""

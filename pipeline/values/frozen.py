@@ -261,9 +261,14 @@ def map_strings(value: Any, fn: Callable[[str], str]) -> Any:
     return mapped
 
 
-def setters(cls: type) -> list[Callable[[Any, Any], None]]:
-    """What sets each field of a frozen class, for a constructor that is written out."""
-    return [vars(cls)[field.name].__set__ for field in attrs.fields(cls)]
+def setters(cls: type) -> Any:
+    """By field, what sets a slot of a frozen class.
+
+    The values that a turn makes most have their constructors written out with these. That takes a
+    third less time than the one attrs would write.
+    """
+    by_name = {field.name: vars(cls)[field.name].__set__ for field in attrs.fields(cls)}
+    return type(f"{cls.__name__}Setters", (), by_name)
 
 
 def as_text(value: object) -> str:

@@ -44,14 +44,13 @@ class TextChunk:
     agent_name: str = ""
     message_id: str = ""
 
-    # Written out, as a stream makes two for each piece, and a slot's own setter is the quickest.
     def __init__(self, text: str, agent_name: str = "", message_id: str = "") -> None:
-        _set_text(self, text)
-        _set_agent_name(self, agent_name)
-        _set_message_id(self, message_id)
+        _CHUNK.text(self, text)
+        _CHUNK.agent_name(self, agent_name)
+        _CHUNK.message_id(self, message_id)
 
 
-_set_text, _set_agent_name, _set_message_id = setters(TextChunk)
+_CHUNK = setters(TextChunk)
 
 
 @frozen
@@ -108,15 +107,13 @@ class ToolCall:
 
 
 def _media(given: Media | Iterable[Media]) -> tuple[Media, ...]:
-    if given == ():
-        return ()
     media = (given,) if isinstance(given, Media) else tuple(given)
     if not all(isinstance(item, Media) for item in media):
         raise TypeError("A result's `media` takes Media(mime_type, data) values.")
     return media
 
 
-@frozen
+@frozen(init=False)
 class ToolResult:
     """What a tool gave. The runner fills in `name` and `call_id` as it stores the result.
 
@@ -125,16 +122,35 @@ class ToolResult:
     agent has replied.
     """
 
-    value: Any = field(converter=freeze)
+    value: Any
     name: str = field(default="", kw_only=True)
     call_id: str = field(default="", kw_only=True)
     is_error: bool = field(default=False, kw_only=True)
     final: bool = field(default=False, kw_only=True, repr=False)
     ends_loop: bool = field(default=False, kw_only=True, repr=False)
-    media: tuple[Media, ...] = field(default=(), converter=_media, kw_only=True, repr=False)
-    provider: Mapping[str, Any] = field(
-        default=EMPTY, converter=freeze_mapping, kw_only=True, repr=False
-    )
+    media: tuple[Media, ...] = field(default=(), kw_only=True, repr=False)
+    provider: Mapping[str, Any] = field(default=EMPTY, kw_only=True, repr=False)
+
+    def __init__(
+        self,
+        value: Any,
+        *,
+        name: str = "",
+        call_id: str = "",
+        is_error: bool = False,
+        final: bool = False,
+        ends_loop: bool = False,
+        media: Media | Iterable[Media] = (),
+        provider: Mapping[str, Any] = EMPTY,
+    ) -> None:
+        _RESULT.value(self, freeze(value))
+        _RESULT.name(self, name)
+        _RESULT.call_id(self, call_id)
+        _RESULT.is_error(self, is_error)
+        _RESULT.final(self, final)
+        _RESULT.ends_loop(self, ends_loop)
+        _RESULT.media(self, () if media == () else _media(media))
+        _RESULT.provider(self, provider if provider is EMPTY else freeze_mapping(provider))
 
     @property
     def text(self) -> str:
@@ -146,6 +162,8 @@ class ToolResult:
         value = map_strings(self.value, fn)
         return self if value == self.value else evolve(self, value=value)
 
+
+_RESULT = setters(ToolResult)
 
 Part: TypeAlias = str | Thought | Media | ToolCall | ToolResult | Opaque
 Role: TypeAlias = Literal["user", "model", "tool"]
@@ -166,7 +184,6 @@ class Message(_Remembering, Drawn):
     parts: tuple[Part, ...]
     provider: Mapping[str, Any] = field(default=EMPTY, kw_only=True, repr=False)
 
-    # Written out, as converters would cost three more calls for each message.
     def __init__(
         self, role: Role, parts: Iterable[Part], *, provider: Mapping[str, Any] = EMPTY
     ) -> None:
@@ -180,9 +197,9 @@ class Message(_Remembering, Drawn):
                     f"A {type(part).__name__} cannot be part of a message. Use a str, or "
                     "Media(mime_type, data) for an image or a file."
                 )
-        _set_role(self, role)
-        _set_parts(self, parts)
-        _set_provider(self, provider if provider is EMPTY else freeze_mapping(provider))
+        _MESSAGE.role(self, role)
+        _MESSAGE.parts(self, parts)
+        _MESSAGE.provider(self, provider if provider is EMPTY else freeze_mapping(provider))
 
     @staticmethod
     def user(*parts: Part) -> "Message":
@@ -279,7 +296,7 @@ class Message(_Remembering, Drawn):
         return edited.without_copies(lambda text: _repeats(text, removed)) if removed else edited
 
 
-_set_role, _set_parts, _set_provider = setters(Message)
+_MESSAGE = setters(Message)
 
 # The fields of provider data that name or sign something, and so repeat no text.
 _LABEL = re.compile(r"signature|encrypted|(^|_)(id|type|status|role|format|field|phase|provider)$")

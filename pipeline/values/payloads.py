@@ -14,6 +14,7 @@ from pipeline.values.usage import NO_USAGE, Usage
 from pipeline.values.verdicts import Point, Verdict
 
 _NONE = freeze([])
+_NOTHING_SAID = Message.model()
 
 
 class Named(Protocol):
@@ -30,12 +31,6 @@ def _messages(given: Iterable[Message] | Message | str) -> tuple[Message, ...]:
     if not {Message}.issuperset(map(type, messages)):
         raise TypeError("`messages` takes a list of Message.user(...) and Message.model(...).")
     return messages
-
-
-def _model_message(message: Message | str) -> Message:
-    if isinstance(message, Message):
-        return message
-    return Message.model(message)
 
 
 def _name(agent: Named | str) -> str:
@@ -80,7 +75,6 @@ class ModelRequest:
     settings: Mapping[str, Any] = EMPTY
     provider_tools: list[Mapping[str, Any]] = _NONE
 
-    # Written out, as converters would cost five more calls for each request.
     def __init__(
         self,
         messages: Iterable[Message] | Message | str,
@@ -91,38 +85,47 @@ class ModelRequest:
         settings: Mapping[str, Any] = EMPTY,
         provider_tools: Sequence[Mapping[str, Any]] = _NONE,
     ) -> None:
-        _set_messages(self, messages if type(messages) is tuple else _messages(messages))
-        _set_instructions(self, instructions)
-        _set_tools(self, tuple(tools))
-        _set_schema(self, None if output_schema is None else freeze_mapping(output_schema))
-        _set_model(self, model)
-        _set_settings(self, settings if settings is EMPTY else freeze_mapping(settings))
-        _set_builtins(self, freeze(provider_tools) if provider_tools else _NONE)
+        _REQUEST.messages(self, messages if type(messages) is tuple else _messages(messages))
+        _REQUEST.instructions(self, instructions)
+        _REQUEST.tools(self, tuple(tools))
+        _REQUEST.output_schema(
+            self, None if output_schema is None else freeze_mapping(output_schema)
+        )
+        _REQUEST.model(self, model)
+        _REQUEST.settings(self, settings if settings is EMPTY else freeze_mapping(settings))
+        _REQUEST.provider_tools(self, freeze(provider_tools) if provider_tools else _NONE)
 
 
-(
-    _set_messages,
-    _set_instructions,
-    _set_tools,
-    _set_schema,
-    _set_model,
-    _set_settings,
-    _set_builtins,
-) = setters(ModelRequest)
+_REQUEST = setters(ModelRequest)
 
 
-@frozen
+@frozen(init=False)
 class ModelResponse:
     """A model's whole answer. `finish_reason` is "stop", "length", or the provider's own word.
 
     `model` is who answered. It is empty if that was a function of yours which did not say.
     """
 
-    message: Message = field(converter=_model_message)
+    message: Message
     usage: Usage = NO_USAGE
     finish_reason: str = "stop"
     cached: bool = field(default=False, kw_only=True)
     model: str = field(default="", kw_only=True, eq=False)
+
+    def __init__(
+        self,
+        message: Message | str,
+        usage: Usage = NO_USAGE,
+        finish_reason: str = "stop",
+        *,
+        cached: bool = False,
+        model: str = "",
+    ) -> None:
+        _RESPONSE.message(self, message if isinstance(message, Message) else Message.model(message))
+        _RESPONSE.usage(self, usage)
+        _RESPONSE.finish_reason(self, finish_reason)
+        _RESPONSE.cached(self, cached)
+        _RESPONSE.model(self, model)
 
     @property
     def text(self) -> str:
@@ -133,6 +136,9 @@ class ModelResponse:
         """A response with `fn` applied to the text, and all else kept."""
         message = self.message.map_text(fn)
         return self if message is self.message else evolve(self, message=message)
+
+
+_RESPONSE = setters(ModelResponse)
 
 
 @frozen
@@ -153,7 +159,7 @@ class Handoff:
     messages: tuple[Message, ...] = field(default=(), converter=_messages)
 
 
-@frozen
+@frozen(init=False)
 class Reply(Drawn):
     """The outcome of a turn, or of one agent's part in it.
 
@@ -166,7 +172,7 @@ class Reply(Drawn):
     """
 
     text: str = ""
-    message: Message = field(default=Message.model(), kw_only=True, eq=False, repr=False)
+    message: Message = field(default=_NOTHING_SAID, kw_only=True, eq=False, repr=False)
     status: Literal["done", "blocked", "paused"] = field(default="done", kw_only=True)
     output: Any = field(default=None, kw_only=True)
     pending: tuple[Pending, ...] = field(default=(), kw_only=True)
@@ -179,19 +185,42 @@ class Reply(Drawn):
     # `evolve` passes this on, which tells whether it was `text` or `message` that it changed.
     _unedited: str = field(default="", kw_only=True, eq=False, repr=False, alias="_unedited")
 
-    def __attrs_post_init__(self) -> None:
-        if not isinstance(self.text, str):
-            raise TypeError(f"A reply's text must be a str, not {type(self.text).__name__}.")
-        if (said := self.message.text) != self.text:
-            if self.text == self._unedited:
-                object.__setattr__(self, "text", said)
-            elif said in (self._unedited, ""):
-                object.__setattr__(self, "message", self.message.with_text(self.text))
-            else:
-                raise ValueError(
-                    "A reply was given a `text` and a `message` that differ. Give one."
-                )
-        object.__setattr__(self, "_unedited", self.text)
+    def __init__(
+        self,
+        text: str = "",
+        *,
+        message: Message = _NOTHING_SAID,
+        status: Literal["done", "blocked", "paused"] = "done",
+        output: Any = None,
+        pending: tuple[Pending, ...] = (),
+        agent_name: str = "",
+        handoff: str | None = None,
+        usage: Usage = NO_USAGE,
+        refusals: tuple[Verdict, ...] = (),
+        trace: Trace | None = None,
+        _unedited: str = "",
+    ) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"A reply's text must be a str, not {type(text).__name__}.")
+        said = message.text
+        if text == _unedited:
+            text = said
+        elif said in (_unedited, ""):
+            message = message.with_text(text)
+        elif said != text:
+            raise ValueError("A reply was given a `text` and a `message` that differ. Give one.")
+        _REPLY.text(self, text)
+        _REPLY.message(self, message)
+        _REPLY.status(self, status)
+        _REPLY.output(self, output)
+        _REPLY.pending(self, pending)
+        _REPLY.agent_name(self, agent_name)
+        _REPLY.handoff(self, handoff)
+        _REPLY.usage(self, usage)
+        _REPLY.refusals(self, refusals)
+        _REPLY.trace(self, trace)
+        _REPLY.earlier(self, ())
+        _REPLY._unedited(self, text)
 
     @property
     def blocked(self) -> bool:
@@ -209,8 +238,11 @@ class Reply(Drawn):
     def with_earlier(self, earlier: Iterable[TextChunk]) -> "Reply":
         """A reply with this in `earlier`, for a layer that has checked it."""
         reply = evolve(self)
-        object.__setattr__(reply, "earlier", tuple(earlier))
+        _REPLY.earlier(reply, tuple(earlier))
         return reply
+
+
+_REPLY = setters(Reply)
 
 
 POINT_OF: dict[type, Point] = {
