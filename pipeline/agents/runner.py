@@ -50,6 +50,9 @@ class RunOptions(TurnOptions, total=False):
     history: Sequence[Message]
 
 
+_OPTIONS = frozenset(RunOptions.__annotations__)
+
+
 class Runner(Drawn):
     """Runs an agent. Its `hooks` are outermost, and reach every agent that takes part.
 
@@ -105,7 +108,7 @@ class Runner(Drawn):
             history: The first messages of a new session.
             trace: Whether to record every layer call, in `reply.trace` or `failure.trace`.
         """
-        return await self._take(message, None, None, **options)
+        return await self._take(message, None, None, options)
 
     def run_sync(self, message: Message | str, **options: Unpack[RunOptions]) -> Outcome[Reply]:
         """`run`, blocking. It works in a notebook too."""
@@ -115,14 +118,14 @@ class Runner(Drawn):
         self, message: Message | str, **options: Unpack[RunOptions]
     ) -> AsyncGenerator[Event, None]:
         """`run`, as events that end with `Done`. Closing the iterator cancels the run."""
-        return events(lambda emit: self._take(message, None, emit, **options))
+        return events(lambda emit: self._take(message, None, emit, options))
 
     async def resume(self, decisions: Decisions, **options: Unpack[TurnOptions]) -> Outcome[Reply]:
         """Go on with a paused turn. `decisions` has an answer for any or all `Pending.id`s.
 
         The ids find the session. A `user_id` or `session_id`, if you give one, must be its own.
         """
-        return await self._take("", {**decisions}, None, **options)
+        return await self._take("", {**decisions}, None, options)
 
     def resume_sync(self, decisions: Decisions, **options: Unpack[TurnOptions]) -> Outcome[Reply]:
         """`resume`, blocking."""
@@ -132,25 +135,20 @@ class Runner(Drawn):
         self, decisions: Decisions, **options: Unpack[TurnOptions]
     ) -> AsyncGenerator[Event, None]:
         """`resume`, as events."""
-        return events(lambda emit: self._take("", {**decisions}, emit, **options))
+        return events(lambda emit: self._take("", {**decisions}, emit, options))
 
     async def _take(
         self,
         given: Message | str,
         decisions: Decisions | None,
         emit: Emit | None,
-        *,
-        user_id: str | None = None,
-        session_id: str | None = None,
-        state: Mapping[str, Any] | None = None,
-        deps: Any = None,
-        history: Sequence[Message] = (),
-        trace: bool = False,
-        **unknown: object,
+        options: Mapping[str, Any],
     ) -> Outcome[Reply]:
-        if unknown:
-            known = ", ".join(RunOptions.__annotations__)
-            raise TypeError(f"A run has no option {next(iter(unknown))!r}. It takes {known}.")
+        if not _OPTIONS.issuperset(options):
+            unknown, known = min(options.keys() - _OPTIONS), ", ".join(RunOptions.__annotations__)
+            raise TypeError(f"A run has no option {unknown!r}. It takes {known}.")
+        user_id, session_id = options.get("user_id"), options.get("session_id")
+        state = options.get("state")
         id, saved, run, recorder = new_id(), None, None, None
         try:
             if decisions is None:
@@ -164,7 +162,7 @@ class Runner(Drawn):
         except HookError as failure:
             return Failure(failure)
         sitting = Sitting(self.plan, lease, self._keep_refused)
-        if trace:
+        if options.get("trace"):
             from pipeline.tracing.recorder import Recorder
 
             recorder = Recorder()
@@ -180,7 +178,7 @@ class Runner(Drawn):
                 session_id=key.session_id,
                 id=id,
                 state=state,
-                deps=deps,
+                deps=options.get("deps"),
                 send=emit,
                 services=self.store if user == key.user_id else Ownerless(self.store, key.user_id),
                 stored=lease.stored.state,
@@ -189,6 +187,7 @@ class Runner(Drawn):
                 decisions=decisions,
                 watcher=recorder,
             )
+            history = options.get("history", ())
             turn = sitting.resume(run, emit, saved) if saved else sitting.begin(run, emit, history)
             result = await sitting.play(turn, message)
         except HookError as failure:

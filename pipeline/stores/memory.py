@@ -81,7 +81,9 @@ class MemoryStore:
 
     def _read(self, key: SessionKey) -> Stored:
         user, session = self._find(key)
-        state = FrozenDict(self._apps.get(key.app, EMPTY), **user.state, **session.state)
+        state = session.state
+        if user.state or key.app in self._apps:
+            state = FrozenDict(self._apps.get(key.app, EMPTY), **user.state, **state)
         return Stored(session.messages, state, session.agent, session.journal, session.pause)
 
     async def lease(self, key: SessionKey, *, durable: bool = True) -> Lease:
