@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from inspect import isawaitable, iscoroutinefunction
 from queue import SimpleQueue
 from time import monotonic
@@ -26,7 +26,10 @@ STALL = 0.001  # Seconds. A layer that takes longer has kept the loop from its t
 
 def is_async(fn: object) -> bool:
     """Whether calling this function or object gives a coroutine."""
-    return iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
+    return _is_coroutine_method(type(fn).__call__) or iscoroutinefunction(fn)
+
+
+_is_coroutine_method = lru_cache(256)(iscoroutinefunction)  # A host asks for each of its calls.
 
 
 async def resolved(value: T | Awaitable[T]) -> T:

@@ -9,7 +9,6 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
-from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from queue import Empty, SimpleQueue
@@ -34,8 +33,21 @@ class AllStuck(RuntimeError):
 class _Job:
     work: Callable[[], Any]
     lane: Hashable
-    future: Future[Any] = Factory(Future)
+    answer: asyncio.Future[Any]
+    started: bool = False
     abandoned: bool = False
+
+    def end(self, value: object, error: BaseException | None) -> None:
+        def answer() -> None:
+            if self.answer.cancelled():
+                return
+            if error is None:
+                self.answer.set_result(value)
+            else:
+                self.answer.set_exception(error)
+
+        with suppress(RuntimeError):  # The loop has closed.
+            self.answer.get_loop().call_soon_threadsafe(answer)
 
 
 @define
@@ -76,8 +88,8 @@ class _Pool:
             else:
                 threading.Thread(target=self._serve, name="hookstack-tool", daemon=True).start()
         while lane.waiting and lane.stuck:
-            if (future := lane.waiting.popleft().future).set_running_or_notify_cancel():
-                future.set_exception(AllStuck(f"{MAX_THREADS} earlier calls have not returned."))
+            stuck = AllStuck(f"{MAX_THREADS} earlier calls have not returned.")
+            lane.waiting.popleft().end(None, stuck)
 
     def _serve(self) -> None:
         while True:
@@ -90,17 +102,21 @@ class _Pool:
                     return
 
     def _run(self, job: _Job) -> None:
-        if job.future.set_running_or_notify_cancel():
+        value = error = None
+        with self._lock:
+            job.started = not (job.abandoned or job.answer.cancelled())
+        if job.started:
             try:
-                job.future.set_result(job.work())
-            except BaseException as error:
-                job.future.set_exception(error)
+                value = job.work()
+            except BaseException as raised:
+                error = raised
         with self._lock:
             self._idle += 1
             (lane := self._lanes[job.lane]).running.remove(job)
             self._advance(lane)
             if not lane.running:
                 del self._lanes[job.lane]
+        job.end(value, error)  # Last, so that the loop does not wake only to wait for this thread.
 
 
 _pool = _Pool()
@@ -131,12 +147,12 @@ async def on_thread(
 
     variables = copy_context()
     lane = ctx.site.subject if owner is None else id(owner)
-    job = _Job(lambda: variables.run(call), (lane, _nesting.get()))
+    job = _Job(lambda: variables.run(call), (lane, _nesting.get()), loop.create_future())
     _pool.submit(job)
     try:
-        return await resolved(await asyncio.wrap_future(job.future))
+        return await resolved(await job.answer)
     except asyncio.CancelledError:
-        if job.future.cancel():
-            ctx.site.started = False
         _pool.abandon(job)
+        if not job.started:
+            ctx.site.started = False
         raise
