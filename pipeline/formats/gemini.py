@@ -9,9 +9,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
+from threading import Lock
 from typing import Any, TypeVar
 
 from attrs import evolve
+from cachetools import LRUCache, cached
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 from pydantic.alias_generators import to_camel
@@ -50,6 +52,7 @@ KEY = "gemini"
 Ours = TypeVar("Ours")
 Theirs = TypeVar("Theirs", bound=BaseModel)
 
+_FUNCTIONS = {"function_declarations"}
 # The fields of a part that our own values hold.
 _MODELLED = {
     "function_call": {"name", "args", "id"},
@@ -76,9 +79,7 @@ def from_part(part: types.Part) -> Part:
         if part.thought:
             return Thought(part.text, kept(rest))
         return Text(part.text, kept(rest)) if rest else part.text
-    rest = {
-        key: it for key, it in dump(part, exclude=_MODELLED).items() if it or key not in _MODELLED
-    }
+    rest = _unmodelled(part)
     if call := part.function_call:
         rest |= {"no_args": True} if call.args is None else {}
         return ToolCall(call.name or "", call.args or EMPTY, call.id or "", provider=kept(rest))
@@ -102,6 +103,16 @@ def from_part(part: types.Part) -> Part:
         name = file.display_name or ""
         return Media(file.mime_type or "", uri=file.file_uri, name=name, provider=kept(rest))
     return Opaque({KEY: dump(part)})
+
+
+def _unmodelled(part: types.Part) -> dict[str, Any]:
+    """The fields that our values have no place for. Most parts have none."""
+    for name in part.model_fields_set:
+        inner = getattr(part, name)
+        if name not in _MODELLED or (inner and inner.model_fields_set - _MODELLED[name]):
+            others = dump(part, exclude=_MODELLED)
+            return {key: it for key, it in others.items() if it or key not in _MODELLED}
+    return {}
 
 
 def to_part(part: Part) -> types.Part | None:
@@ -371,7 +382,7 @@ def _read_tools(config: Config) -> tuple[list[tuple[Tool, Any]], list[dict[str, 
     for entry in config.tools or ():
         if isinstance(entry, types.Tool):
             declared += [(_tool(it), it) for it in entry.function_declarations or ()]
-            if rest := dump(entry, exclude={"function_declarations"}):
+            if entry.model_fields_set - _FUNCTIONS and (rest := dump(entry, exclude=_FUNCTIONS)):
                 provider_tools.append(rest)
         elif callable(entry):
             declared.append((_function(entry), entry))
@@ -384,6 +395,8 @@ def _function(fn: Callable[..., Any]) -> Tool:
     return _tool(declare(callable=fn, use_json_schema=True))
 
 
+# Each request has its declarations anew, and they seldom change.
+@cached(LRUCache(1024), key=lambda it: it.model_dump_json(exclude_none=True), lock=Lock())
 def _tool(it: types.FunctionDeclaration) -> Tool:
     schema = _schema(it.parameters_json_schema or it.parameters) or EMPTY
     return Tool(it.name or "", it.description or "", schema, _declared_only)

@@ -63,13 +63,15 @@ def under(key: str, data: Mapping[str, Any]) -> Mapping[str, Any]:
 
 # Tool calls
 
+_LENIENT = json.JSONDecoder(strict=False)
+
 
 def call_of(
     name: str, arguments: Any, id: str = "", provider: Mapping[str, Any] = EMPTY
 ) -> ToolCall:
     """A call whose arguments are an object or the JSON of one. Any other is `malformed`."""
     try:
-        args = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+        args = _LENIENT.decode(arguments) if isinstance(arguments, str) else arguments
         return ToolCall(name, args, id, provider=provider)
     except (ValueError, TypeError, RecursionError, LimitExceeded):
         return ToolCall(name, id=id, malformed=as_text(arguments), provider=provider)

@@ -21,6 +21,9 @@ from pipeline.values.payloads import Tool
 
 _BOOLS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool}
+_PLAIN_SCALAR = {"type", "title", "description", "default"}
+_PLAIN_OBJECT = {"type", "title", "description", "properties", "required", "additionalProperties"}
 
 
 def settle(call: ToolCall, tool: Tool | None, pinned: Mapping[str, Any] = EMPTY) -> FinalCall:
@@ -35,7 +38,7 @@ def settle(call: ToolCall, tool: Tool | None, pinned: Mapping[str, Any] = EMPTY)
     try:
         prepare = getattr(tool.handler, "prepare", None)
         args, typed = prepare(given) if prepare else (_by_schema(given, tool.schema), EMPTY)
-        final = call if args is given else evolve(call, args=args)
+        final = call if args is given or repr(args) == repr(given) else evolve(call, args=args)
     except HookError as failure:
         unfit = FinalCall(call, tool, given, problem=ToolError(failure.message))
         if not is_incomplete(unfit):
@@ -102,7 +105,22 @@ def validator(schema: Mapping[str, Any]) -> Any:
     return dialect(plain, registry=Registry())  # An empty registry fetches no `$ref`.
 
 
+@lru_cache(1024)
+def _exact_types(schema: Mapping[str, Any]) -> dict[str, type] | None:
+    """By argument, its type, if the schema asks only for scalars with no constraint on them."""
+    if schema.keys() - _PLAIN_OBJECT or schema.get("type") != "object":
+        return None
+    with suppress(AttributeError, KeyError, TypeError):
+        properties = schema["properties"]
+        is_plain = all(it.keys() <= _PLAIN_SCALAR for it in properties.values())
+        if is_plain and properties.keys() >= set(schema.get("required", ())):
+            return {name: _SCALARS[it["type"]] for name, it in properties.items()}
+    return None
+
+
 def _by_schema(given: Mapping[str, Any], schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    if {name: type(value) for name, value in given.items()} == _exact_types(schema):
+        return given  # There is nothing to convert, fill in or check.
     from jsonschema.exceptions import best_match
 
     checker = validator(schema)
