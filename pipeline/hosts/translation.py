@@ -4,7 +4,8 @@ import json
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from contextvars import ContextVar, Token
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -33,7 +34,7 @@ from pipeline import (
 )
 from pipeline.formats import failure_of
 from pipeline.hosts import watcher_of
-from pipeline.runtime import Answered, Refused, Run, Settled, Suspended, unanswered
+from pipeline.runtime import Failed, Refused, Run, Settled, Suspended, unanswered
 from pipeline.values.frozen import EMPTY, as_text
 from pipeline.values.pauses import Path
 
@@ -120,7 +121,7 @@ class HostTurn:
             await within.send(TextChunk(final))
             return Answer(Success(ModelResponse(final)))
         answer = await self.ask(request, real, within, about=about, at=at, signals=signals)
-        block = answer.value.swap().value_or(None)
+        block = answer.value.failure() if type(answer.value) is Failure else None
         if isinstance(block, Blocked) and not answer.untouched:  # Or else it is the host's own.
             self.notes["refusal"] = block.message
             # A host may resume a turn, whose tools then ran in an earlier run.
@@ -149,7 +150,7 @@ class HostTurn:
                 raise outcome.result.failure()
             self.run.withdraw(outcome.site.path)
             raise cannot_wait(outcome.result.failure(), "This host cannot pause at a model call.")
-        if isinstance(outcome, Answered | Refused) or answer.untouched:
+        if not isinstance(outcome, Failed) or answer.untouched:
             return answer
         raise outcome.error
 
@@ -176,17 +177,16 @@ class HostTurn:
             call, handler, tools=tools, history=history, at=at, within=within
         )
         _, native, untouched = handler.answer(self.run, outcome)
-        match outcome:
-            case Answered(ToolResult() as result) | Refused(ToolResult() as result):
-                if result.final:
-                    self.notes[f"final:{within.agent_name}"] = result.text
-                if isinstance(outcome.result, Failure):
-                    return Answer(result)
-                noted = result.value is not outcome.result.unwrap().value  # Of a reviewer's edit.
-                return Answer(result, native, untouched and not noted)
-            case Refused(reply):
-                self.notes["refusal"] = reply.text
-                return Answer(unanswered(call, outcome.result.failure()))
+        if isinstance(result := getattr(outcome, "value", None), ToolResult):
+            if result.final:
+                self.notes[f"final:{within.agent_name}"] = result.text
+            if type(outcome.result) is Failure:
+                return Answer(result)
+            noted = result.value is not outcome.result.unwrap().value  # Of a reviewer's edit.
+            return Answer(result, native, untouched and not noted)
+        if isinstance(outcome, Refused):
+            self.notes["refusal"] = outcome.value.text
+            return Answer(unanswered(call, outcome.result.failure()))
         raise outcome.result.failure()
 
 
@@ -244,7 +244,7 @@ class _Handler(Generic[T]):
     def answer(self, run: Run, outcome: Settled[Any]) -> Answer[Outcome[Any], T]:
         """What left the stack, with the attempt that it came from."""
         result = outcome.result
-        failure = result.swap().value_or(None)
+        failure = result.failure() if type(result) is Failure else None
         cause = failure and failure.cause
         if signal := self._signal or (cause if isinstance(cause, self._signals) else None):
             run.decide(outcome.site.path, *outcome.site.decisions)  # They hold when it comes again.
@@ -348,21 +348,34 @@ class ByIdentity(Generic[T]):
     """A value for each of a host's objects, which cannot be hashed, for as long as that lives."""
 
     def __init__(self) -> None:
-        self._values: dict[int, T] = {}
+        self._values: dict[int, tuple[T, object]] = {}
 
     def __getitem__(self, owner: object) -> T:
-        return self._values[id(owner)]
+        return self._values[id(owner)][0]
 
     def values(self) -> list[T]:
         """Those of the objects that are still alive, the oldest first."""
-        return list(self._values.values())
+        return [value for value, _ in list(self._values.values())]
 
     def keep(self, owner: object, make: Callable[[], T]) -> T:
         """The owner's value, which is made if it has none."""
-        if id(owner) not in self._values:
-            self._values.setdefault(id(owner), make())
-            weakref.finalize(owner, self._values.pop, id(owner), None)
-        return self[owner]
+        values, key = self._values, id(owner)
+        if key not in values:
+            values.setdefault(key, (make(), weakref.ref(owner, partial(values.pop, key))))
+        return values[key][0]
+
+
+class Holding:
+    """Gives a context variable a value, until the `with` block ends."""
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._token: Token[Any] = variable.set(value)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._token.var.reset(self._token)
 
 
 def latest_question(messages: Sequence[Message]) -> Message | None:

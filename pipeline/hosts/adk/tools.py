@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -72,6 +73,7 @@ async def run_tool(
     known = asked.tools.get(tool.name) or _declared(tool)
     if not hooked.hooks.tool:  # Nobody judges the arguments, so ADK alone checks them.
         known = evolve(known, schema={})
+    made = ToolCall(tool.name, args, id)
     decided: list[Any] = []
 
     async def real(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
@@ -83,18 +85,18 @@ async def run_tool(
         if chosen is None:
             raise ToolError(f"There is no tool named {call.name!r}.")
         decided[:] = ctx.decisions
-        given = restored(arguments(ctx, call, args), freeze(args), args)
+        given = restored(arguments(ctx, call, args), made.args, args)
         chosen = reach(chosen)
         if isinstance(chosen, AgentTool) and getattr(chosen.agent, "mode", "") != "single_turn":
             value, failed = await _delegate(agent, chosen, given, ctx, note)
         else:
             value, failed = await _run(agent, chosen, given, adk)
-        return Success(_result(value, failed or _asks(adk))), value
+        return Success(_result(call, value, failed or _asks(adk))), value
 
     with turn.calling(hooked, adk):
         try:
             result, value, untouched = await turn.host.tool(
-                ToolCall(tool.name, args, id),
+                made,
                 real,
                 await turn.within(latest_question(asked.messages)),
                 tools={**asked.tools, tool.name: known}.values(),
@@ -207,17 +209,18 @@ def _asks(adk: AdkContext) -> bool:
 # Results
 
 
-def _result(value: Any, failed: bool) -> ToolResult:
+def _result(call: ToolCall, value: Any, failed: bool) -> ToolResult:
     media: list[Media] = []
     plain = _without_media(value, media)
     if isinstance(plain, dict) and list(plain) == ["error"]:
         plain, failed = plain["error"], True
     elif isinstance(plain, dict) and plain.get("isError", plain.get("is_error")) is True:
         failed = True  # As an MCP server says it.
+    result = partial(ToolResult, name=call.name, call_id=call.id, is_error=failed, media=media)
     try:
-        return ToolResult(plain, is_error=failed, media=media)
+        return result(plain)
     except TypeError:  # ADK lets a live object through.
-        return ToolResult(str(plain), is_error=failed, media=media)
+        return result(str(plain))
 
 
 def _medium(value: Any) -> Media | None:

@@ -1,7 +1,7 @@
 """One of ADK's invocations as one run of ours, and what has to be added to its events."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, nullcontext
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from pipeline.hosts.adk import confirmations
 from pipeline.hosts.adk.confirmations import Question, call_of
 from pipeline.hosts.adk.nested import Nested, loaded
 from pipeline.hosts.adk.state import SessionState
-from pipeline.hosts.translation import ByIdentity, HostTurn
+from pipeline.hosts.translation import ByIdentity, Holding, HostTurn
 from pipeline.runtime import Runtime, Send, Spelling, Stacks
 from pipeline.stores import SessionKey, Store
 from pipeline.values.pauses import Path
@@ -168,9 +168,11 @@ class AdkTurn:
 
     def is_waiting(self, session: Session, agent_name: str) -> bool:
         """Whether a person has yet to decide one of this agent's calls, or one inside it."""
-        ids = {path[0] for path in self.host.run.waiting}
-        ids |= {name.split(":")[1] for name in self._nested_waiting()}
-        events = reversed(session.events) if ids else ()
+        waiting, nested = self.host.run.waiting, self._nested_waiting()
+        if not (waiting or nested):
+            return False
+        ids = {path[0] for path in waiting} | {name.split(":")[1] for name in nested}
+        events = reversed(session.events)
         return any(event.id in ids and event.author == agent_name for event in events)
 
     async def claim(self, call_id: str) -> None:
@@ -194,17 +196,10 @@ class AdkTurn:
             if not self._claimed:
                 del _answering[self.host.run.key]
 
-    @contextmanager
-    def calling(
-        self, hooked: Hooked, adk: AdkContext, nested: Nested | None = None
-    ) -> Iterator[None]:
+    def calling(self, hooked: Hooked, adk: AdkContext, nested: Nested | None = None) -> Holding:
         """Make this the call that state, artifacts and side calls belong to."""
         outer = current.get()
-        token = current.set(Call(self, hooked, adk, nested or (outer and outer.nested)))
-        try:
-            yield
-        finally:
-            current.reset(token)
+        return Holding(current, Call(self, hooked, adk, nested or (outer and outer.nested)))
 
     async def within(
         self, message: Message | None, send: Send | None = None, aside: bool = False
@@ -260,9 +255,10 @@ class AdkTurn:
                         yield event
                     else:
                         self._mark(event, agent)
-                        with self.state.storing(event):
+                        with self.state.storing(event) if self.state.is_due else nullcontext():
                             yield event
-                        self._release(one.id for one in event.get_function_responses())
+                        if self._claimed:
+                            self._release(one.id for one in event.get_function_responses())
         finally:
             self._running -= 1
             await self.rest()

@@ -56,7 +56,7 @@ class GeminiRequest:
 
     def __init__(self, model: str, contents: Iterable[types.Content], config: Config) -> None:
         self.config, self.rest = config, from_request(model, (), config)
-        self.originals = Originals[types.Content]()
+        self.originals: Originals[types.Content] = Originals()
         self.extend(contents)
 
     def extend(self, contents: Iterable[types.Content]) -> None:

@@ -14,7 +14,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    HumanInTheLoopMiddleware,
+    TracePolicy,
+    omit_payload,
+)
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
@@ -32,6 +37,7 @@ from pipeline.runtime import on_thread, run_blocking
 
 class _Part(AgentMiddleware[Any, Any, Any]):
     host: Host
+    trace_policy = TracePolicy(process_inputs=omit_payload)  # They are as no layer has seen them.
 
     def __init__(self, whole: "Middleware") -> None:
         self.whole, self.host = whole, whole.host

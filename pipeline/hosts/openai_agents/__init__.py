@@ -190,17 +190,22 @@ async def _get_all_tools(self: Any, run_context: RunContextWrapper[Any]) -> list
     """A method of each copy. It is called before each step, and covers what was added since."""
     hooked = self.hookstack
     found = await _plain_kind(self).get_all_tools(self, run_context)
-    refuse(_out_of_reach(found), hooked.runtime.waived)
     # The SDK knows a paused agent tool again by its agent, so each keeps its copy.
-    known = vars(self).get("_hookstack_tools", {})
-    tools = [_reached(known.get(id(tool), (tool,))[-1], hooked) for tool in found]
-    self._hookstack_tools = {id(pair[0]): pair for pair in zip(found, tools, strict=True)}
-    functions = [tool for tool in tools if isinstance(tool, FunctionTool)]
-    for tool in functions:
-        sdk.let_interrupt(tool)
-    earlier = vars(self).get("_hookstack_declared", {})
-    self._hookstack_declared = offered = {tool.name: declared(tool, earlier) for tool in functions}
-    if not all(_is_covered(handoff, hooked.wraps) for handoff in self.handoffs):
+    known, earlier = vars(self).get("_hookstack_tools", ({}, {}))
+    tools, copies, offered = [], {}, {}
+    for own in found:
+        tool = own
+        if not isinstance(own, FunctionTool):
+            refuse(_out_of_reach([own]), hooked.runtime.waived)
+        else:
+            if sdk.agent_of(own):
+                tool = _reached(known.get(id(own), (own,))[-1], hooked)
+                copies[id(own)] = own, tool
+            sdk.let_interrupt(tool)
+            offered[tool.name] = declared(tool, earlier)
+        tools.append(tool)
+    self._hookstack_tools = copies, offered
+    if self.handoffs and not all(_is_covered(handoff, hooked.wraps) for handoff in self.handoffs):
         self.handoffs = [_reached(handoff, hooked) for handoff in self.handoffs]
     visit, _ = current()
     if visit:
@@ -271,8 +276,10 @@ def _get_model(plain: Any, agent: Any, config: Any) -> Any:
         return model
     if visit is None:
         raise RuntimeError(NO_RUNNER)
-    visit.hooked, kind = hooked, sdk.with_checks_of(model, HookedModel)
-    return visit.models.setdefault((id(model), id(hooked)), kind(model, hooked, visit))
+    visit.hooked, key = hooked, (id(model), id(hooked))
+    if key not in visit.models:
+        visit.models[key] = sdk.with_checks_of(model, HookedModel)(model, hooked, visit)
+    return visit.models[key]
 
 
 sdk.intercept(_run, _run_streamed, _get_model, call_tool, note_mcp_error, lambda: current()[0])

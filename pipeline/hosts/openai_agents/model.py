@@ -42,11 +42,13 @@ from pipeline.hosts.openai_agents.turn import Hooked, Visit, inside
 from pipeline.hosts.translation import Declared, ModelInfo, restored
 from pipeline.runtime import Problem, refuse
 from pipeline.runtime.models import fit_for_history
+from pipeline.values.frozen import EMPTY
 
 _PARAMETERS = list(signature(agents.Model.get_response).parameters)[1:]
 _SETTINGS = [field.name for field in dataclasses.fields(ModelSettings)]
 # These say how to send a request, and may hold keys.
 _TRANSPORT = ("extra_headers", "extra_query", "retry", "timeout")
+_SHOWN = {*_SETTINGS} - {*_TRANSPORT, "extra_args"}  # That may hold keys too.
 _ERRORS = ("error", "response.error")
 _CHOICES = ("auto", "required", "none")
 
@@ -165,9 +167,7 @@ def _unseen(given: Mapping[str, Any], session: Any) -> Iterator[Problem]:
     """What would reach a model, or stay at the provider, without passing the layers."""
     settings = given["model_settings"]
     extras = {**(settings.extra_args or {}), **dict(settings.extra_body or {}), **given}
-    if any(
-        extras.get(name) for name in ("previous_response_id", "conversation_id", "conversation")
-    ):
+    if any(map(extras.get, ("previous_response_id", "conversation_id", "conversation"))):
         yield Problem(
             "provider-history",
             "With `previous_response_id` or `conversation_id`, the provider keeps a history that "
@@ -196,21 +196,29 @@ class _Request:
         failed = visit.turn.host.notes.get("failed", ())
         self._given, self._history = given, History(given["input"], failed, visit.values)
         schema = given["output_schema"]
-        self._hosted = [(hosted_kind(it), it) for it in given["tools"] if hosted_kind(it)]
-        local = [it for it in given["tools"] if not hosted_kind(it)]
+        settings = _settings(given["model_settings"])
+        self._hosted: list[tuple[str, Any]] = []
+        tools = []
+        for tool in given["tools"]:
+            if kind := hosted_kind(tool):
+                self._hosted.append((kind, tool))
+            else:
+                tools.append(declared(tool, visit.tools))
         self.ours = ModelRequest(
             self._history.messages,
             given["system_instructions"] or "",
-            [*(declared(tool, visit.tools) for tool in local), *map(_handoff, given["handoffs"])],
+            [*tools, *map(_handoff, given["handoffs"])],
             schema.json_schema() if schema and not schema.is_plain_text() else None,
             model,
-            to_jsonable_python(_settings(given["model_settings"]), fallback=str),
+            to_jsonable_python(settings, fallback=str) if settings else EMPTY,
             [{"type": kind} for kind, _ in self._hosted],
         )
 
     def theirs(self, edited: ModelRequest) -> dict[str, Any]:
         """The arguments after the layers' edits."""
         given, ours = dict(self._given), self.ours
+        if edited is ours and self._history.is_whole:
+            return given
         if edited.messages is not ours.messages or not self._history.is_whole:
             given["input"] = self._history.written(edited.messages)
         if edited.instructions != ours.instructions:
@@ -288,9 +296,8 @@ def _handoff(handoff: Handoff[Any, Any]) -> Tool:
 
 
 def _settings(settings: ModelSettings) -> dict[str, Any]:
-    """Those that layers see. `extra_args` may hold keys too."""
-    shown = [name for name in _SETTINGS if name not in (*_TRANSPORT, "extra_args")]
-    values = {name: value for name in shown if (value := getattr(settings, name)) is not None}
+    """Those that layers see."""
+    values = {k: it for k, it in vars(settings).items() if it is not None and k in _SHOWN}
     if isinstance(choice := values.get("tool_choice"), str) and choice not in _CHOICES:
         values["tool_choice"] = {"type": "function", "name": choice}
     return values
@@ -417,9 +424,8 @@ def _usage(counts: Any) -> Usage:
     if counts is None:
         return Usage()
     details = counts.input_tokens_details
-    cached, written = (
-        getattr(details, it, 0) or 0 for it in ("cached_tokens", "cache_write_tokens")
-    )
+    cached = getattr(details, "cached_tokens", 0) or 0
+    written = getattr(details, "cache_write_tokens", 0) or 0
     return Usage(counts.input_tokens or 0, counts.output_tokens or 0, cached, written)
 
 

@@ -1,8 +1,7 @@
 """A layer's pause as one of the SDK's own interruptions, and what a person decides about it."""
 
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agents import RunState, ToolApprovalItem, ToolTimeoutError
@@ -122,13 +121,11 @@ def spread(state: RunState[Any, Any]) -> None:
 # A state that is resumed twice
 
 
-@asynccontextmanager
-async def only_once(turn: Turn, ctx: Context) -> AsyncIterator[None]:
-    """Refuse to run the tool of a decided call, if another resume of the same state has run it."""
-    mark = f"private:ran:{ctx.call_id}" if ctx.decisions else None
-    if mark is None or mark in turn.host.notes:  # A layer's retry, or an agent that goes on.
-        yield
-        return
+async def once(turn: Turn, ctx: Context, tool: Callable[[], Awaitable[Any]]) -> Any:
+    """Run the tool of a decided call, unless another resume of the same state has run it."""
+    mark = f"private:ran:{ctx.call_id}"
+    if mark in turn.host.notes:  # A layer's retry, or an agent that goes on.
+        return await tool()
     run = turn.host.run
     if (await run.services.apply(run.key, [Add(mark, 1)]))[mark] > 1:
         raise InvalidInput(
@@ -137,7 +134,7 @@ async def only_once(turn: Turn, ctx: Context) -> AsyncIterator[None]:
         )
     turn.host.notes[mark] = True
     try:
-        yield
+        return await tool()
     except Exception as error:
         if not isinstance(error, ToolTimeoutError):  # The tool raised, so it may be tried again.
             del turn.host.notes[mark]

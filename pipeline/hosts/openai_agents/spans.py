@@ -1,7 +1,5 @@
 """The SDK ends a model's span inside the stack, so it is held until the layers are done."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +8,8 @@ from agents.tracing import get_trace_provider
 from agents.tracing.provider import DefaultTraceProvider
 from agents.tracing.spans import SpanImpl
 from attrs import Factory, define
+
+from pipeline.hosts.translation import Holding
 
 _holder: ContextVar["Spans | None"] = ContextVar("hookstack_spans", default=None)
 
@@ -29,14 +29,9 @@ class Spans:
     _ended: list[tuple[Any, Any]] = Factory(list)
     _is_released: bool = False
 
-    @contextmanager
-    def holding(self) -> Iterator[None]:
+    def holding(self) -> Holding:
         """Take each span that starts in this block."""
-        token = _holder.set(self)
-        try:
-            yield
-        finally:
-            _holder.reset(token)
+        return Holding(_holder, self)
 
     def release(self) -> None:
         """Hand on those that have ended, and from now on each as it ends."""

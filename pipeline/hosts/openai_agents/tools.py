@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import agents
@@ -188,7 +189,8 @@ class _Invocation:
         return _written(result, native)
 
     async def _through(self) -> Answer[ToolResult, Any] | None:
-        visit, settled = self._visit, set[str]()
+        visit = self._visit
+        settled: set[str] = set()
         history = visit.turn.histories.get(visit.at, ())
         while True:
             try:
@@ -212,7 +214,8 @@ class _Invocation:
 
     async def _real(self, ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], Any]:
         """Run the tool itself. For one that failed, layers see what the model would be told."""
-        context, faults = self._context, list[Exception | None]()
+        context = self._context
+        faults: list[Exception | None] = []
         tool = self._tool if call.name == self._asked.name else _renamed(ctx, call)
         # What a validator has converted goes as it was given, or it would be converted twice.
         given, sent = ctx.final.given if ctx.final else call.args, self._input
@@ -227,13 +230,14 @@ class _Invocation:
                 await _check_again(tool, context, is_decided=bool(ctx.decisions))
             if ctx.final and ctx.final.typed:  # Its validators have run, and may have effects.
                 sdk.supply(context, ctx.final.typed["prepared"], sent)
-            async with pauses.only_once(self._visit.turn, ctx):
-                value = await sdk.invoke(tool, context, self._producer, faults.append, self._return)
+            run = partial(sdk.invoke, tool, context, self._producer, faults.append, self._return)
+            value = await (pauses.once(self._visit.turn, ctx, run) if ctx.decisions else run())
         fault, self._own_words = faults[-1] if faults else None, None
         if sdk.interrupted(context) and not isinstance(fault, HookError):
             raise _Waiting
         if fault is None:
-            return Success(evolve(_read(value), is_error=True) if faults else _read(value)), value
+            result = _read(value, name=call.name, call_id=call.id, is_error=bool(faults))
+            return Success(result), value
         self._own_words = value if isinstance(value, str) else None
         if isinstance(fault, HookError):
             return Failure(fault), value
@@ -274,20 +278,20 @@ def _media_in(value: Any) -> list[Media]:
     return [item for item in items if isinstance(item, Media)]
 
 
-def _read(value: Any) -> ToolResult:
+def _read(value: Any, **about: Any) -> ToolResult:
     if isinstance(value, str):
-        return ToolResult(value)
+        return ToolResult(value, **about)
     if media := _media_in(value):
         if isinstance(value, dict):
             rest: Any = {key: item for key, item in value.items() if not isinstance(item, Media)}
         else:
             rest = [it for it in value if not isinstance(it, Media)] if type(value) is list else ""
-        return evolve(_read(rest), media=media)
+        return evolve(_read(rest, **about), media=media)
     output = ItemHelpers.tool_call_output_item(_UNNAMED, value)["output"]
     if isinstance(output, str):
         with suppress(TypeError, HookError):
-            return ToolResult(value)
-    return result_of(output)
+            return ToolResult(value, **about)
+    return result_of(output, **about)
 
 
 def _written(result: ToolResult, native: Any) -> Any:

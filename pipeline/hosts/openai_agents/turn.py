@@ -1,7 +1,6 @@
 """One `Runner.run`, and the turn of ours that it is or is part of."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from attrs import Factory, define, frozen
 
 from pipeline import Context, InvalidInput, Message, Tool, codec, thaw
 from pipeline.hosts.openai_agents.sdk import Attempts, Results
-from pipeline.hosts.translation import HostTurn, latest_question
+from pipeline.hosts.translation import Holding, HostTurn, latest_question
 from pipeline.runtime import Runtime, Send, Stacks
 from pipeline.stores import Store
 from pipeline.values.pauses import Path
@@ -156,6 +155,7 @@ class Visit:
     def end(self, result: Any) -> None:
         """Leave the turn in the context, if a later run may go on with it."""
         self.is_over = True
+        self.models.clear()  # They hold the visit, which only the garbage collector could free.
         is_resumable = self.saved if result is None else result.final_output is None
         if self.context is None or not is_resumable:
             return
@@ -200,11 +200,6 @@ def current() -> tuple[Visit | None, Call | None]:
     return (visit, call) if visit and not visit.is_over else (None, None)
 
 
-@contextmanager
-def inside(visit: Visit | None, call: Call | None = None) -> Iterator[None]:
+def inside(visit: Visit | None, call: Call | None = None) -> Holding:
     """Layers run inside no visit, so that an agent that a layer runs does not call it again."""
-    token = _current.set((visit, call))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return Holding(_current, (visit, call))
