@@ -209,12 +209,12 @@ class _Overrides:
 
     def run_async(self: Any, parent_context: InvocationContext) -> AsyncGenerator[Event, None]:
         _hook_compaction(self, parent_context)
-        own, hooked = super().run_async(parent_context), self._hooked  # type: ignore[misc]
+        own, hooked = super().run_async(parent_context), _hooked(self)  # type: ignore[misc]
         return turn_of(parent_context, hooked).relay(own, parent_context, self, hooked)
 
     async def canonical_model_async(self, ctx: Any) -> HookedLlm:
         real = await super().canonical_model_async(ctx)  # type: ignore[misc]
-        return HookedLlm(model=real.model, real=real, agent=self, hooked=self._hooked)
+        return HookedLlm(model=real.model, real=real, agent=self, hooked=_hooked(self))
 
     async def canonical_live_model_async(self, ctx: Any) -> Any:
         raise NotImplementedError("A live session would skip the hooks. Use `run_async`.")
@@ -226,10 +226,14 @@ class _Overrides:
     @property
     def canonical_before_tool_callbacks(self) -> list[Any]:
         """The last runs the tool itself. Every call passes here, wherever its tool came from."""
-        return [*super().canonical_before_tool_callbacks, self._run_tool]  # type: ignore[misc]
+        last: Any = partial(run_tool, self, _hooked(self), partial(_reached, self))
+        last.__signature__ = _TOOL_CALLBACK
+        return [*super().canonical_before_tool_callbacks, last]  # type: ignore[misc]
 
-    async def _run_tool(self, tool: Any, args: dict[str, Any], tool_context: Any) -> Any:
-        return await run_tool(self, self._hooked, partial(_reached, self), tool, args, tool_context)
+
+def _hooked(agent: Any) -> Hooked:
+    """Its `_hooked`, which pydantic is slow to find."""
+    return agent.__pydantic_private__["_hooked"]  # type: ignore[no-any-return]
 
 
 class _Checkpointed:
@@ -242,8 +246,8 @@ class _Checkpointed:
 
 
 # ADK reads a callback's signature at each call.
-for _callback in remember, _Overrides._run_tool:
-    _callback.__signature__ = signature(_callback)  # type: ignore[union-attr]
+remember.__signature__ = signature(remember)  # type: ignore[attr-defined]
+_TOOL_CALLBACK = signature(lambda tool, args, tool_context: None)
 
 
 def _reached(agent: Any, tool: Any) -> Any:

@@ -51,9 +51,10 @@ async def run_tool(
     reach: Callable[[BaseTool], BaseTool],
     tool: BaseTool,
     args: dict[str, Any],
-    adk: AdkContext,
+    tool_context: AdkContext,
 ) -> Any:
     """A `before_tool_callback` that gives the call's result, or `None` to leave it to ADK."""
+    adk = tool_context
     # A handoff and a structured answer are no tool calls on our runner, and rules would deny them.
     if tool.name == TRANSFER or isinstance(tool, SetModelResponseTool):
         return None

@@ -50,7 +50,7 @@ from pipeline.hosts.langchain.streams import (
     Tap,
     Telling,
     end_model_run,
-    model_run,
+    start_model_run,
     traced_as,
 )
 from pipeline.hosts.langchain.tools import described
@@ -134,19 +134,22 @@ async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
     streaming = audience.streaming or vars(given.model).get("streaming") is True
     # A structured answer may come as a call, after text that is then no part of it.
     streaming &= isinstance(given.response_format, ProviderStrategy | None)
-    shown = [*filter(None, [given.system_message]), *given.messages]
     if turn.said is not None:
         turn.said.append("")  # The stack was asked, even if this raises.
-    async with model_run(audience, given.model, shown) as run:
+    run = await start_model_run(audience, given) if audience.handlers else None
+    try:
         told = Telling.of(run)
         response, block = await respond(turn, config, given, ask, told, streaming)
-        said = _said(response)
         if streaming and not block:
-            await told.finish(said)
+            await told.finish(_said(response))
         if run:
-            await end_model_run(run, given.model, said)
+            await end_model_run(run, given.model, _said(response))
+    except BaseException as error:
+        if run:
+            await run.on_llm_error(error)
+        raise
     if turn.said is not None:
-        turn.said.append(said.text)
+        turn.said.append(_said(response).text)
     return _ending(response) if block else response
 
 
@@ -206,8 +209,11 @@ async def respond(
                 raise Crashed(f"LangChain cannot follow a layer's edit of `request.{name}`.")
         token, asked = being_asked.set(turn.host), _to_request(edited, request, given, history)
         try:
-            with _tapped(ctx, told) as tap:
-                native = await ask(ctx, asked, [tap] * streaming)
+            if streaming:
+                with _tapped(ctx, told) as tap:
+                    native = await ask(ctx, asked, [tap])
+            else:
+                native = await ask(ctx, asked, [])
         except Exception as error:
             raise reworded(ctx, error) from error.__cause__
         finally:
@@ -228,7 +234,7 @@ async def respond(
             at=(new_id(),),
             signals=(GraphBubbleUp,),
         )
-    turn.write(config)
+    turn.write(config, unless_only="tool_ran")  # A tool that failed has written that itself.
     if isinstance(outcome, Failure):
         if native and untouched:
             return _without_unjudged(native) if turn.host.hooks.model else native, None

@@ -4,8 +4,8 @@ So the real call runs without those callbacks, and they are told of what leaves 
 """
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from copy import copy
 from functools import cached_property, partial
@@ -263,20 +263,13 @@ def traced_as(model: Any) -> dict[str, Any]:
     return dict(model._get_ls_params()) if hasattr(model, "_get_ls_params") else {}
 
 
-@asynccontextmanager
-async def model_run(audience: Audience, model: Any, messages: list[Any]) -> AsyncIterator[Any]:
-    """Tell the audience, if there is one, of a model call's start, and of its failure."""
-    if not audience.handlers:
-        yield None
-        return
-    manager = audience.about(model, traced_as(model))
-    kind = type(model).__name__
+async def start_model_run(audience: Audience, request: Any) -> Any:
+    """Tell the audience of a model call's start."""
+    manager = audience.about(request.model, traced_as(request.model))
+    kind = type(request.model).__name__
+    messages = [*filter(None, [request.system_message]), *request.messages]
     (run,) = await manager.on_chat_model_start({"name": kind}, [messages], name=kind)
-    try:
-        yield run
-    except BaseException as error:
-        await run.on_llm_error(error)
-        raise
+    return run
 
 
 async def end_model_run(run: Any, model: Any, message: AIMessage) -> None:

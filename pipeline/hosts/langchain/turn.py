@@ -376,6 +376,9 @@ class _Channel(LastValue[Any]):
     def update(self, values: Sequence[Any]) -> bool:
         if not values:
             return False
+        if len(values) == 1 and _live(values[0]).turn and not _effects(self.value):
+            [self.value] = values  # There is nothing to add it to.
+            return True
         effects = [effect for value in values for effect in _effects(value)]
         state = updated(_state(self.value), effects)
         # A write that was loaded with a checkpoint has no turn, and no turn knows of it.
