@@ -395,11 +395,15 @@ def _function(fn: Callable[..., Any]) -> Tool:
     return _tool(declare(callable=fn, use_json_schema=True))
 
 
+def _tool(declared: types.FunctionDeclaration) -> Tool:
+    schema = _schema(declared.parameters_json_schema or declared.parameters) or EMPTY
+    return _frozen_tool(declared.name or "", declared.description or "", schema)
+
+
 # Each request has its declarations anew, and they seldom change.
-@cached(LRUCache(1024), key=lambda it: it.model_dump_json(exclude_none=True), lock=Lock())
-def _tool(it: types.FunctionDeclaration) -> Tool:
-    schema = _schema(it.parameters_json_schema or it.parameters) or EMPTY
-    return Tool(it.name or "", it.description or "", schema, _declared_only)
+@cached(LRUCache(1024), key=lambda *fields: repr(fields), lock=Lock())
+def _frozen_tool(name: str, description: str, schema: Mapping[str, Any]) -> Tool:
+    return Tool(name, description, schema, _declared_only)
 
 
 def _write_tools(request: ModelRequest, sources: Mapping[Tool, Any]) -> list[Any]:

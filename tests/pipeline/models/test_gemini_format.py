@@ -162,3 +162,16 @@ def test_chunks_join_but_signed_parts_stay_apart():
     parts = {"text": "hmhm", "thought": True}, {"text": "hihi"}, PARTS[2]
     assert merge(chunks) == response(*parts, usage_metadata={"prompt_token_count": 4})
     assert from_response(merge(chunks[:2]), streamed=True).failure().retryable
+
+
+def test_declarations_that_look_alike_keep_their_own_schemas():
+    def schema_of(given):
+        declared = t.FunctionDeclaration(name="set", parameters_json_schema=given)
+        config = t.GenerateContentConfig(tools=[t.Tool(function_declarations=[declared])])
+        return from_request("m", (), config).tools[0].schema
+
+    for default in 1, True, 1.0:
+        assert schema_of({"default": default})["default"].__class__ is type(default)
+    for name in "ab":
+        model = pydantic.create_model("Same", **{name: (int, ...)})
+        assert list(schema_of(model)["properties"]) == [name]
