@@ -24,6 +24,7 @@ from pipeline.values.payloads import AgentCall, Reply
 
 MAX_NESTING = 16  # Agents inside agents, as workflow children or as tools.
 _FIRST_CALL = (0, 0)  # The first attempt of the `run` stack, and in it the first agent.
+_FIRST_ATTEMPT = (*_FIRST_CALL, 0)
 
 
 def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitable[Settled[Reply]]:
@@ -34,19 +35,20 @@ def lead(turn: Turn, message: Message, history: tuple[Message, ...]) -> Awaitabl
     if first and not (first.transfers or has_edits or turn.pause or run.watcher):
         # There is no handoff to follow and no edit to take up, so the turn is one conversation.
         call, seen = AgentCall(first.agent, message), history + (message,)  # noqa: RUF005
-        return run.reply(call, partial(_alone, turn, first), history=seen, at=_FIRST_CALL)
+        return run.reply(call, partial(_alone, turn, first, seen), history=seen, at=_FIRST_CALL)
     stacks = plan.runtime.stacks[plan.root].named(turn.first_agent)
     return run.reply(message, partial(_start, turn), history=history, agent=stacks)
 
 
-async def _alone(turn: Turn, bound: BoundAgent, ctx: Context, call: AgentCall) -> Outcome[Reply]:
+async def _alone(
+    turn: Turn, bound: BoundAgent, seen: tuple[Message, ...], ctx: Context, call: AgentCall
+) -> Outcome[Reply]:
     turn.entered = True
     await turn.journal.write(USER, call.message)
-    frame = Frame(ctx.history, call.message)
-    conversation = Conversation(turn, bound, ctx, frame, _delegate)
-    result = await conversation.converse((*_FIRST_CALL, 0))
+    conversation = Conversation(turn, bound, ctx, Frame(seen, call.message), _delegate)
+    result = await conversation.converse(_FIRST_ATTEMPT)
     if type(result) is Success:
-        turn.transcript = conversation.messages[len(frame.messages) - 1 :]
+        turn.transcript = conversation.messages[len(seen) - 1 :]
     return result
 
 

@@ -82,6 +82,7 @@ class Runner(Drawn):
         self.app, self.store = checked_id("app", app or ""), open_store(store)
         self._credentials = credentials or MemoryCredentials()
         self._keep_refused = keep_refused
+        self._ownerless = Ownerless(self.store)
         self._may_hold_former = not isinstance(self.store, MemoryStore)
 
     def __repr__(self) -> str:
@@ -172,6 +173,7 @@ class Runner(Drawn):
                 assert pause is not None
                 message, user = pause.message, next(iter(pause.waiting.values())).user_id
                 state = {**saved["temp_outputs"], **(state or {})}
+            services = self.store if user else self._ownerless
             run = self.plan.runtime.begin(
                 app=self.app,
                 user_id=user,
@@ -180,7 +182,7 @@ class Runner(Drawn):
                 state=state,
                 deps=options.get("deps"),
                 send=emit,
-                services=self.store if user == key.user_id else Ownerless(self.store, key.user_id),
+                services=services if user == key.user_id else Ownerless(self.store, key.user_id),
                 stored=lease.stored.state,
                 credentials=self._credentials,
                 saved=saved and saved["run"],

@@ -172,7 +172,7 @@ class Sitting:
         return turn.pause is not None and () in turn.pause.waiting and not self._undecided
 
     async def _commit(self, turn: Turn, *last: Message) -> None:
-        if self._leaves_a_mark(turn):
+        if turn.entered or self._leaves_a_mark(turn):
             never_ran = _never_ran(turn.run.saved()) if self._undecided else ()
             messages = turn.transcript or transcript(
                 turn.journal.steps, declined=never_ran, rounds=turn.journal.rounds

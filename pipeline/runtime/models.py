@@ -48,8 +48,7 @@ class Route:
         else:  # The link says what is wrong with any other.
             answer = result.failure() if type(result) is Failure else None
         reported = getattr(answer, "usage", NO_USAGE)
-        unspent = _unspent(reported, spent) if spent else reported
-        if unspent is not NO_USAGE and unspent != NO_USAGE:
+        if reported is not NO_USAGE and (unspent := _unspent(reported, spent)) != NO_USAGE:
             ctx.spend(unspent, ModelName(getattr(answer, "model", ""), name, self.model))
         if type(answer) is ModelResponse and not answer.message.parts:
             return self.if_empty(result, name)
@@ -69,6 +68,8 @@ class Route:
 
 def _unspent(reported: Usage, spent: list[Usage]) -> Usage:
     """What a model reports may be one of the calls that it counted, or their sum, or its own."""
+    if not spent:
+        return reported
     total = NO_USAGE
     for usage in reversed(spent):
         total += usage

@@ -362,10 +362,14 @@ class Run:
 
     def completed(self, reply: Reply) -> Reply:
         """The reply as the turn's last word, with all its usage and refusals."""
-        refusals = self.refusals
-        if reply.usage is self.usage and not (refusals or reply.earlier):
-            return reply
-        return evolve(reply, usage=self.usage, refusals=refusals)
+        if (
+            reply.usage is not self.usage
+            or reply.earlier
+            or self._refusals
+            or self._earlier_refusals
+        ):
+            return evolve(reply, usage=self.usage, refusals=self.refusals)
+        return reply
 
     @property
     def model_calls(self) -> int:

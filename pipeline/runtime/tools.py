@@ -28,6 +28,7 @@ logger = logging.getLogger("pipeline.tools")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every provider accepts.
 TRANSFER = "transfer_to_"  # With an agent's name, the tool by which a model hands over to it.
 _SEARCHED = (dict, list, tuple)  # For images and files in a result.
+_SCALARS = (str, int, float)
 
 
 @frozen(eq=False, repr=False)
@@ -44,9 +45,9 @@ class _Function:
 
     def start(self, args: Mapping[str, Any], ctx: Context) -> Awaitable[Any]:
         """Call the function with arguments that `prepare` has typed."""
-        if self.is_async:
-            return self._invoke(args, ctx)  # type: ignore[no-any-return]
-        return on_thread(partial(self._invoke, args), ctx, self.fn)
+        if not self.is_async:
+            return on_thread(partial(self._invoke, args), ctx, self.fn)
+        return self._invoke(args, ctx) if self.takes_ctx else self.fn(**args)  # type: ignore[no-any-return]
 
     def as_first_released(self, tool: Tool) -> Tool:
         """The tool as 0.1.0 described it to a model, which is in the keys of stored answers."""
@@ -155,7 +156,8 @@ def as_result(value: Any, name: str = "", call_id: str = "") -> ToolResult:
     """What a tool returned, with any images and files in it moved to `media`."""
     media: list[Media] = []
     try:
-        result = ToolResult(_without_media(value, media), name=name, call_id=call_id)
+        data = value if type(value) in _SCALARS else _without_media(value, media)
+        result = ToolResult(data, name=name, call_id=call_id)
     except (TypeError, LimitExceeded) as error:
         raise ToolError(f"The tool ran, but its result cannot be used. {error}") from None
     return evolve(result, media=media) if media else result

@@ -45,7 +45,7 @@ class _User(_Owner):
         self.sessions: dict[str, _Session] = {}
 
 
-_NO_USER, _NO_SESSION = _User(), _Session()
+_NO_USER, _NO_SESSION, _NOTHING = _User(), _Session(), Stored()
 _BATCH = 500  # Sessions that are read or deleted before other tasks get their turn.
 
 
@@ -84,6 +84,8 @@ class MemoryStore:
         state = session.state
         if user.state or key.app in self._apps:
             state = FrozenDict(self._apps.get(key.app, EMPTY), **user.state, **state)
+        elif session is _NO_SESSION:
+            return _NOTHING
         return Stored(session.messages, state, session.agent, session.journal, session.pause)
 
     async def lease(self, key: SessionKey, *, durable: bool = True) -> Lease:

@@ -89,7 +89,7 @@ class Opaque:
     provider: Mapping[str, Any] = field(converter=freeze_mapping)
 
 
-@frozen
+@frozen(init=False)
 class ToolCall:
     """A model's request for a tool. `id` is the provider's; `ctx.call_id` is unique.
 
@@ -98,12 +98,28 @@ class ToolCall:
     """
 
     name: str
-    args: Mapping[str, Any] = field(default=EMPTY, converter=freeze_mapping)
+    args: Mapping[str, Any] = EMPTY
     id: str = ""
     malformed: str | None = field(default=None, kw_only=True, repr=False)
-    provider: Mapping[str, Any] = field(
-        default=EMPTY, converter=freeze_mapping, kw_only=True, repr=False
-    )
+    provider: Mapping[str, Any] = field(default=EMPTY, kw_only=True, repr=False)
+
+    def __init__(
+        self,
+        name: str,
+        args: Mapping[str, Any] = EMPTY,
+        id: str = "",
+        *,
+        malformed: str | None = None,
+        provider: Mapping[str, Any] = EMPTY,
+    ) -> None:
+        _CALL.name(self, name)
+        _CALL.args(self, freeze_mapping(args))
+        _CALL.id(self, id)
+        _CALL.malformed(self, malformed)
+        _CALL.provider(self, provider if provider is EMPTY else freeze_mapping(provider))
+
+
+_CALL = setters(ToolCall)
 
 
 def _media(given: Media | Iterable[Media]) -> tuple[Media, ...]:

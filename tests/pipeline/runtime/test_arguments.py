@@ -295,3 +295,22 @@ async def test_a_constraint_in_a_default_holds_for_a_plain_argument():
     model = Scripted(ToolCall("take", {"count": 6}), "Done.")
     await runner_for(model, tools=[take]).run("Go")
     assert model.requests[-1].messages[-1].tool_results[0].is_error
+
+
+@pytest.mark.parametrize(
+    ("count", "more", "given", "told"),
+    [
+        ({}, {}, {"count": 2}, "2"),
+        ({}, {}, {"count": "2"}, "2"),
+        ({}, {}, {"count": True}, "Invalid"),
+        ({"default": 1}, {}, {}, "1"),
+        ({"maximum": 1}, {}, {"count": 2}, "Invalid"),
+        ({}, {"required": ["count", "unit"]}, {"count": 2}, "Invalid"),
+        ({}, {"maxProperties": 0}, {"count": 2}, "Invalid"),
+    ],
+)
+async def test_a_plain_argument_is_held_to_all_of_a_hand_written_schema(count, more, given, told):
+    schema = {"type": "object", "properties": {"count": {"type": "integer", **count}}, **more}
+    take = Tool("take", "", schema, lambda ctx, call: repr(call.args["count"]))
+    _, result = await outcome(ToolCall("take", given), take)
+    assert result.text.startswith(told)
