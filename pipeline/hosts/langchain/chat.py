@@ -220,7 +220,7 @@ def _formatted(model: BaseChatModel, tools: list[Any], before: list[Any]) -> Any
 
 def _without_blocked(messages: list[BaseMessage], config: RunnableConfig) -> list[BaseMessage]:
     """A prompt that quotes the conversation, without the turns that no model may see again."""
-    forgotten = History(None, messages_in(config)).forgotten
+    forgotten = History(None, messages_in(config), {}).forgotten
     texts = {part.strip() for one in forgotten for part in one.parts if isinstance(part, str)}
     quotes = sorted({*texts, *map(escape, texts)} - {""}, key=len, reverse=True)
 

@@ -4,8 +4,8 @@ import json
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
-from typing import Any
+from itertools import count, filterfalse, groupby
+from typing import Any, TypeAlias
 
 from langchain_core.messages import (
     AIMessage,
@@ -265,6 +265,8 @@ def reworded(ctx: Context, error: Exception) -> Exception:
 
 # A conversation
 
+Known: TypeAlias = dict[tuple[int, int], Message]  # By place and content.
+
 
 def refusal(text: str, forgettable: bool) -> AIMessage:
     """The reply to a blocked turn. It stays in the thread, so it is marked to be left out."""
@@ -276,13 +278,18 @@ def _forgettable(message: Message) -> Any:
 
 
 class History:
-    """All the system messages make up `instructions`, and the others `messages`."""
+    """All the system messages make up `instructions`, and the others `messages`.
 
-    def __init__(self, system: SystemMessage | None, messages: Sequence[BaseMessage]) -> None:
+    `known` has what the turn's earlier calls converted, and gets what this one does.
+    """
+
+    def __init__(
+        self, system: SystemMessage | None, messages: Sequence[BaseMessage], known: Known
+    ) -> None:
         self._given = {"system_message": system, "messages": messages}
         self._all = [system, *messages] if system else messages
         self._systems = list(filter(_instructs, self._all))
-        self._originals = Originals(_read(one for one in messages if not _instructs(one)))
+        self._originals = Originals(_read(filterfalse(_instructs, messages), known))
         self.instructions = "\n\n".join(one.text for one in self._systems)
         self.messages = list(answered(without_refusals(self._originals.messages, _forgettable)))
 
@@ -337,13 +344,18 @@ class History:
         return [first.model_copy(update={"content": content})]
 
 
-def _read(messages: Iterable[BaseMessage]) -> Iterator[tuple[Message, list[Any]]]:
+def _read(messages: Iterable[BaseMessage], known: Known) -> Iterator[tuple[Message, list[Any]]]:
+    numbers = count()
     for are_results, group in groupby(messages, lambda one: isinstance(one, ToolMessage)):
         if are_results:
             results: list[Any] = list(group)
             yield Message("tool", map(from_result, results)), results
-        else:
-            yield from ((from_message(one), [one]) for one in group)
+            continue
+        for one in group:
+            key = next(numbers), hash(repr(vars(one)))  # A middleware may edit one in place.
+            if key not in known:
+                known[key] = from_message(one)
+            yield known[key], [one]
 
 
 def _write(message: Message) -> Iterable[BaseMessage]:

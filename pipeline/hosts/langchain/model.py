@@ -196,7 +196,8 @@ async def respond(
     layers: Runtime | None = None,
 ) -> tuple[Response, HookError | None]:
     """The response that left the stack, and the block if it is a refusal."""
-    history, format = History(given.system_message, given.messages), Format(given.response_format)
+    history = History(given.system_message, given.messages, turn.known)
+    format = Format(given.response_format)
     request = _from_request(given, history, format)
     if turn.host.hooks.tool:
         refuse(_own_tools(given), turn.host.hooks.waive)

@@ -191,7 +191,7 @@ async def _through(
     """Run LangChain's form of a call, and give its form of what left the stack."""
     asked = ToolCall(given["name"], as_json(given["args"]), given["id"] or "")
     by_name, has_layers = {tool.name: tool for tool in tools}, bool(turn.host.hooks.tool)
-    history = tuple(History(None, messages_in(config)).messages) if has_layers else ()
+    history = tuple(History(None, messages_in(config), turn.known).messages) if has_layers else ()
     audience = ToolAudience(config if has_layers else {}, by_name.get(asked.name), asked)
     shown: dict[int, BaseException] = {}  # What to raise in place of each exception.
 

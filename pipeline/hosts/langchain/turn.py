@@ -20,6 +20,7 @@ from typing_extensions import TypedDict
 
 from pipeline import Add, Context, Delete, Message, Set, Usage
 from pipeline.hosts.langchain.host import SCOPES, Host, shared_by
+from pipeline.hosts.langchain.messages import Known
 from pipeline.hosts.storage import Documents, effects_in, packed
 from pipeline.hosts.translation import HostTurn
 from pipeline.runtime import Run, Runtime, Send
@@ -75,6 +76,7 @@ class Turn:
         self.has_channel, kept = kept is not None, kept or EMPTY
         self._noted = {k.removeprefix(NOTE): v for k, v in kept.items() if k.startswith(NOTE)}
         self.unsent: list[Effect] = []
+        self.known: Known = {}
         # While other middlewares are inside ours, the texts that have left the `model` stack.
         self.said: list[str] | None = None
         self._stored: Sequence[Scope] = ()

@@ -409,3 +409,21 @@ def test_a_finished_turn_is_freed():
     agent_for(Script("ok"), PASSING).invoke(saying("hi"))  # A thread holds on to its last job.
     gc.collect()
     assert runs[0]() is None
+
+
+def test_layers_see_a_message_that_was_edited_in_place_since_the_last_call():
+    question, seen = HumanMessage([{"type": "text", "text": "first"}]), []
+
+    @tool
+    def edit() -> str:
+        """Change the question."""
+        question.content[0]["text"] = "second"
+        return "Done."
+
+    async def watch(ctx, request, next):
+        seen.append(request.messages[0].text)
+        return await next(ctx, request)
+
+    agent = agent_for(Script(ToolCall("edit"), "Done."), Hooks(model=[watch]), [edit])
+    agent.invoke({"messages": [question]})
+    assert seen == ["first", "second"]
