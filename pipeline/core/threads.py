@@ -4,6 +4,8 @@ Each function has threads of its own, so one that hangs holds up no other. They 
 does not keep the process from ending either. No executor in the standard library does both.
 """
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import asyncio
 import os
 import threading

@@ -1,5 +1,7 @@
 """What every host needs to put its own calls and messages in our form, and ours in its own."""
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import json
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence

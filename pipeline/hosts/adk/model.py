@@ -1,5 +1,7 @@
 """ADK's model calls, through the model stack: an agent's own, and those made on the side."""
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import re
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress

@@ -1,5 +1,7 @@
 """ADK's tool call, through the tool stack. A pause is one of ADK's own tool confirmations."""
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """An agent's model calls, through the model stack."""
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import asyncio
 import json
 import re

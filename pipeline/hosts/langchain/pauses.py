@@ -5,8 +5,10 @@ is the list of answers that its `interrupt` calls have had. So a record of the n
 in that list, just before the question.
 """
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import asyncio
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,7 +33,7 @@ from pipeline.values.pauses import Decision, Path, Pending
 _SCRATCHPAD = "__pregel_scratchpad"
 _RECORD = b"1"  # A record's version. It is bytes, so that no client's JSON can pass for a record.
 _PATIENCE = 40
-_inside: ContextVar["_Node | None"] = ContextVar("hookstack_langchain_node", default=None)
+_inside: ContextVar[_Node | None] = ContextVar("hookstack_langchain_node", default=None)
 
 
 class _Node:
@@ -42,7 +44,8 @@ class _Node:
     """
 
     def __init__(self, answers: list[Any]) -> None:
-        self.seen, self.ids = Counter[str](), set[str]()
+        self.seen: defaultdict[str, int] = defaultdict(int)
+        self.ids: set[str] = set()
         self.raised: BaseException | None = None
         self.has_news = False  # A call that was decided has ended since the last record.
         self._answers, self._running, self._read = answers, 0, 0

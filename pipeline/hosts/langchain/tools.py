@@ -1,5 +1,7 @@
 """LangChain's tool calls, through the tool stack."""
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import json
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence

@@ -26,6 +26,7 @@ from pipeline.hosts.translation import HostTurn
 from pipeline.runtime import Run, Runtime, Send
 from pipeline.values.effects import TURN, Effect, Scope, scope_of, updated
 from pipeline.values.frozen import EMPTY, thaw
+from pipeline.values.usage import NO_USAGE
 
 CHANNEL = "hookstack"
 NOTE = "temp:hookstack:"  # What is known of the turn is in the channel too, out of layers' sight.
@@ -109,8 +110,10 @@ class Turn:
             self.unsent += [one for one in lost if _outlasts_turn(one.key, not user_id)]
             lost.clear()
             state = dict(updated(state, self.unsent))
-        usage = {name: notes.get(name, 0) for name in _USAGE}
-        saved = {"usage": usage, "refusals": notes.get("refusals", ())}
+        saved = None
+        if "id" in notes:  # The turn began in an earlier invocation.
+            usage = {name: notes.get(name, 0) for name in _USAGE}
+            saved = {"usage": usage, "refusals": notes.get("refusals", ())}
         return host.runtime.begin(
             app=host.app,
             user_id=user_id,
@@ -218,12 +221,15 @@ class Turn:
 
     def update(self, unless_only: str = "") -> dict[str, Any]:
         """What has changed since the last one, as an update of the graph's state."""
-        notes = dict(self.calls.notes)
+        notes, run = dict(self.calls.notes), self.run
         if not self.caller:
-            refusals = [asdict(verdict) for verdict in self.run.refusals]
-            usage = {name: getattr(self.run.usage, name) for name in _USAGE}
-            known = {"id": self.run.id, "refusals": refusals, **usage}
-            notes |= {name: value for name, value in known.items() if value}
+            notes["id"] = run.id
+            if run.refusals:
+                notes["refusals"] = [asdict(verdict) for verdict in run.refusals]
+            if run.usage is not NO_USAGE:
+                notes |= {name: count for name in _USAGE if (count := getattr(run.usage, name))}
+        if notes == self._noted and not self.unsent:
+            return {}
         changes: list[Effect] = [Delete(NOTE + key) for key in self._noted if key not in notes]
         changes += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
         effects = [*self.unsent, *changes]

@@ -1,5 +1,7 @@
 """The SDK's model call, through the model stack."""
 
+from __future__ import annotations  # Or those of inner functions are worked out at each call.
+
 import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Iterator, Mapping
