@@ -148,7 +148,7 @@ def to_part(part: Part) -> types.Part | None:
 def from_content(content: types.Content, like: Message | None = None) -> Message:
     """Our form of a content. If it was made from `like`, the unedited parts are `like`'s own."""
     read = _remembering(from_part, to_part, like.parts) if like else from_part
-    parts = [read(part) for part in content.parts or ()]
+    parts = tuple(map(read, content.parts or ()))
     if content.role == "model":
         message = Message("model", parts)
     elif parts and all(isinstance(part, ToolResult) for part in parts):
@@ -298,7 +298,7 @@ def from_request(
     config = config or Config()
     declared, provider_tools = _read_tools(config)
     request = ModelRequest(
-        from_contents(contents, like.messages if like else ()),
+        tuple(from_contents(contents, like.messages if like else ())),
         _text(config.system_instruction),
         [tool for tool, _ in declared],
         _schema(config.response_json_schema or config.response_schema),

@@ -252,6 +252,8 @@ _TOOL_CALLBACK = signature(lambda tool, args, tool_context: None)
 
 def _reached(agent: Any, tool: Any) -> Any:
     """The tool with hooks on its own models, and on any agent that a toolset has only now given."""
+    if type(tool) is FunctionTool:
+        return tool
     if not isinstance(tool, AgentTool):
         _check_workflow(tool)
         return with_hooked_models(tool)

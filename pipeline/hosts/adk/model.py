@@ -111,7 +111,7 @@ class _AdkRequest(GeminiRequest):
 
     @property
     def ours(self) -> ModelRequest:
-        return evolve(self.rest, messages=self.originals.messages, tools=self._tools)
+        return evolve(self.rest, messages=tuple(self.originals.messages), tools=self._tools)
 
     def theirs(self, edited: ModelRequest) -> dict[str, Any]:
         tools = [self._declared.get(id(tool), tool) for tool in edited.tools]

@@ -363,7 +363,7 @@ def _settings(given: Request) -> dict[str, Any]:
 def _from_request(given: Request, history: History, format: Format) -> ModelRequest:
     tools = [described(tool) for tool in given.tools]
     return ModelRequest(
-        history.messages,
+        tuple(history.messages),
         history.instructions,
         filter(None, tools),
         format.schema,
