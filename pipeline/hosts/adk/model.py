@@ -215,7 +215,9 @@ class HookedLlm(BaseLlm):
         self, ctx: Context, given: LlmRequest, changes: dict[str, Any], stream: bool
     ) -> LlmResponse:
         whole: list[LlmResponse] = []
-        request = given.model_copy(update={"contents": list(given.contents)} | changes)
+        # A model may change its request in place, and a layer may then ask again.
+        own = {"contents": list(given.contents)} | changes
+        request = given.model_copy(update=own | {"config": copy(own.get("config", given.config))})
         answering = self.real.generate_content_async(request, stream)
         async with aclosing(answering) as answers:
             async for answer in answers:

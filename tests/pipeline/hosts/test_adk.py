@@ -18,7 +18,7 @@ from pipeline import Add, Artifact, Hooks, ToolCall, observe
 from pipeline.hosts.adk import wrap
 from tests.helpers import ADDRESS, passing
 from tests.loopback import Loopback
-from tests.pipeline.hosts.on_adk import Running, agent_for
+from tests.pipeline.hosts.on_adk import Running, ScriptedLlm, agent_for
 from tests.pipeline.hosts.on_genai import client_at, serving
 from tests.pipeline.hosts.script import OVERLOADED, Overloaded, Script
 
@@ -270,3 +270,25 @@ def test_what_the_hooks_could_not_reach_is_refused():
     wrap(coder, PASSING + Hooks(waive=["code_executor-skips-tool-layers"]))
     with pytest.raises(ValueError, match="task agent"):
         wrap(agent_for(Script(), sub_agents=[agent_for(Script(), "b", mode="task")]), PASSING)
+
+
+async def test_each_attempt_gets_the_request_that_the_model_had_not_yet_changed():
+    """ADK's context cache and its Gemma both take the instruction and the tools out in place."""
+    seen = []
+
+    class Taking(ScriptedLlm):
+        async def generate_content_async(self, llm_request, stream=False):
+            config = llm_request.config
+            seen.append((config.system_instruction, config.tools, len(llm_request.contents)))
+            config.system_instruction = config.tools = None
+            llm_request.contents.append(types.UserContent("Go on."))
+            async for response in super().generate_content_async(llm_request, stream):
+                yield response
+
+    async def twice(ctx, request, next):
+        await next(ctx, request)
+        return await next(ctx, request)
+
+    agent = LlmAgent(name="a", model=Taking(script=Script("1", "2")), tools=[pay])
+    assert (await Running(wrap(agent, Hooks(model=[twice]))).say("Go")).text == "2"
+    assert seen[0] == seen[1] and all(seen[0])
