@@ -227,7 +227,7 @@ class _Overrides:
     def canonical_before_tool_callbacks(self) -> list[Any]:
         """The last runs the tool itself. Every call passes here, wherever its tool came from."""
         last: Any = partial(run_tool, self, _hooked(self), partial(_reached, self))
-        last.__signature__ = _TOOL_CALLBACK
+        last.__signature__ = _BY_KEYWORD
         return [*super().canonical_before_tool_callbacks, last]  # type: ignore[misc]
 
 
@@ -245,9 +245,8 @@ class _Checkpointed:
         return super().run_async(parent_context)  # type: ignore[misc]
 
 
-# ADK reads a callback's signature at each call.
-remember.__signature__ = signature(remember)  # type: ignore[attr-defined]
-_TOOL_CALLBACK = signature(lambda tool, args, tool_context: None)
+_BY_KEYWORD = signature(lambda **_: None)  # ADK reads a callback's signature at each call.
+remember.__signature__ = _BY_KEYWORD  # type: ignore[attr-defined]
 
 
 def _reached(agent: Any, tool: Any) -> Any:
