@@ -6,6 +6,7 @@ with Loopback(Reply({"a": 1}), Reply(events=[{"b": 2}])) as server:
 
 import json
 import threading
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -56,6 +57,18 @@ class Loopback(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def serve_while_alive(self, owner):
+        """A finalizer would not do: it may run on the very thread that it has to wait for."""
+        alive, self.timeout = weakref.ref(owner), 0.05
+
+        def serve():
+            while alive() is not None:
+                self.handle_request()
+            self.server_close()
+
+        threading.Thread(target=serve, daemon=True).start()
+        return owner
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,6 +1,5 @@
 import asyncio
 import ssl
-import weakref
 
 from google import genai
 
@@ -56,9 +55,8 @@ def client_at(server):
 
 def client_for(script):
     """A real client, and a server for as long as it lives."""
-    server = Loopback(serving(script)).__enter__()
-    weakref.finalize(client := client_at(server), server.__exit__)
-    return client
+    server = Loopback(serving(script))
+    return server.serve_while_alive(client_at(server))
 
 
 class OnGenai(Host):

@@ -1,7 +1,6 @@
 import asyncio
 import json
 import ssl
-import weakref
 from itertools import count
 
 import agents
@@ -89,13 +88,12 @@ def serving(script):
 
 def client_for(script):
     """A real client, and a server for as long as it lives."""
-    server = Loopback(serving(script)).__enter__()
+    server = Loopback(serving(script))
     http = openai.DefaultAsyncHttpxClient(verify=TLS, trust_env=False)
     client = openai.AsyncOpenAI(
         api_key="dummy", base_url=server.url, max_retries=0, http_client=http
     )
-    weakref.finalize(client, server.__exit__)
-    return client
+    return server.serve_while_alive(client)
 
 
 def model_for(script):
