@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import aclosing, closing, contextmanager, suppress
+from contextlib import aclosing, closing, suppress
 from functools import reduce
 from typing import Any
 from xml.sax.saxutils import escape
@@ -27,6 +27,7 @@ from pipeline.hosts.langchain.tools import described
 from pipeline.hosts.langchain.turn import messages_in, turn_for, turn_in_channel
 from pipeline.hosts.langchain.views import hooked, host_of, unhooked
 from pipeline.hosts.streams import Emit, blocking, relayed
+from pipeline.hosts.translation import Holding
 from pipeline.runtime import on_thread, run_blocking
 from pipeline.values.ids import new_id
 
@@ -114,13 +115,8 @@ class _Hooked:
                 yield chunk
 
 
-@contextmanager
-def _configured(config: RunnableConfig | None) -> Iterator[None]:
-    token = var_child_runnable_config.set(ensure_config(config))
-    try:
-        yield
-    finally:
-        var_child_runnable_config.reset(token)
+def _configured(config: RunnableConfig | None) -> Holding:
+    return Holding(var_child_runnable_config, ensure_config(config))
 
 
 def _is_idle(model: BaseChatModel) -> bool:

@@ -58,7 +58,14 @@ from pipeline.hosts.langchain.streams import (
 from pipeline.hosts.langchain.tools import described
 from pipeline.hosts.langchain.turn import Turn
 from pipeline.hosts.langchain.views import is_hooked, unhooked_from
-from pipeline.hosts.translation import ModelInfo, as_json, latest_question, restored, spelled_out
+from pipeline.hosts.translation import (
+    Holding,
+    ModelInfo,
+    as_json,
+    latest_question,
+    restored,
+    spelled_out,
+)
 from pipeline.runtime import Problem, Runtime, refuse
 from pipeline.values.ids import new_id
 
@@ -127,11 +134,8 @@ async def call_model(turn: Turn, given: Request, handler: Any) -> Any:
         given = given.override(model=unhooked_from(given.model, turn.host))
 
     async def ask(ctx: Context, request: Request, taps: list[Tap]) -> Any:
-        token = var_child_runnable_config.set(audience.unheard(*taps))
-        try:
+        with Holding(var_child_runnable_config, audience.unheard(*taps)):
             return await handler(ctx, request)
-        finally:
-            var_child_runnable_config.reset(token)
 
     streaming = audience.streaming or vars(given.model).get("streaming") is True
     # A structured answer may come as a call, after text that is then no part of it.
