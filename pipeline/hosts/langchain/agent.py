@@ -3,17 +3,12 @@
 The stacks always run on an event loop. Under `invoke`, the real call takes a thread.
 """
 
-import ctypes
-import inspect
-import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from langchain.agents import create_agent
 from langchain.agents.middleware import (
     AgentMiddleware,
     HumanInTheLoopMiddleware,
@@ -27,11 +22,12 @@ from langgraph.errors import GraphBubbleUp
 
 from pipeline import Context, HookError, ModelError
 from pipeline.hosts.langchain.chat import SideCallBlocked, hooked_model
+from pipeline.hosts.langchain.graph import add_turns, create_agent_frame, set_local
 from pipeline.hosts.langchain.host import Host
 from pipeline.hosts.langchain.model import call_model, is_unjudged, refused, second_look
 from pipeline.hosts.langchain.reach import cover, delegating_tools, is_deepagents, overrides
 from pipeline.hosts.langchain.tools import call_tool, checked
-from pipeline.hosts.langchain.turn import Turn, begin, state_schema, turn_for
+from pipeline.hosts.langchain.turn import Turn, turn_for
 from pipeline.runtime import on_thread, run_blocking
 
 
@@ -53,19 +49,11 @@ class _Start(_Part):
     name = "hookstack"
 
     @property
-    def state_schema(self) -> Any:  # type: ignore[override]
-        return state_schema(self.host)
-
-    def before_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
-        turn = begin(self.host, get_config(), state)
-        if turn.first_state(get_config()):
-            run_blocking(turn.greet(get_config()))
-        return turn.update()
-
-    async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
-        turn = begin(self.host, get_config(), state)
-        await turn.greet(get_config())
-        return turn.update()
+    def transformers(self) -> Sequence[Any]:  # type: ignore[override]
+        """None. `create_agent` reads this once its graph is whole."""
+        if frame := create_agent_frame():
+            add_turns(frame.f_locals["graph"], self.host)
+        return ()
 
 
 class _Lend(_Part):
@@ -186,7 +174,7 @@ class Middleware(_Start, _Model, _Tool):
     @property
     def tools(self) -> Sequence[BaseTool]:  # type: ignore[override]
         """None. `create_agent` reads this as it starts, which is when we can look at the rest."""
-        frame, hooks = _create_agent_frame(), self.host.hooks
+        frame, hooks = create_agent_frame(), self.host.hooks
         if frame is None or not (hooks.model or hooks.tool):
             return ()
         tools, listed = frame.f_locals["tools"] or (), list(frame.f_locals["middleware"])
@@ -196,7 +184,7 @@ class Middleware(_Start, _Model, _Tool):
             self.delegating[tool.func] = {"func": reached.func, "coroutine": reached.coroutine}
         if others and self in listed:
             at = listed.index(self)
-            _set_local(frame, "middleware", self._arranged(listed[:at], listed[at + 1 :]))
+            set_local(frame, "middleware", self._arranged(listed[:at], listed[at + 1 :]))
         return ()
 
     def _arranged(self, before: list[Any], after: list[Any]) -> list[Any]:
@@ -229,20 +217,3 @@ class Middleware(_Start, _Model, _Tool):
 def _may_run_tools(middleware: Any) -> bool:
     is_known = isinstance(middleware, HumanInTheLoopMiddleware) or is_deepagents(middleware)
     return bool(overrides(middleware, "wrap_tool_call")) and not is_known
-
-
-# `create_agent` shows a middleware none of its arguments, and has no way to ask for a place.
-
-
-def _create_agent_frame() -> FrameType | None:
-    frame, code = inspect.currentframe(), inspect.unwrap(create_agent).__code__
-    while frame and frame.f_code is not code:
-        frame = frame.f_back
-    return frame
-
-
-def _set_local(frame: FrameType, name: str, value: object) -> None:
-    """Give it another list, as the caller's is not ours to change, and may be a tuple."""
-    frame.f_locals[name] = value
-    if sys.version_info < (3, 13):  # Before then, `f_locals` was a copy.
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

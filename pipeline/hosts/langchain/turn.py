@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Annotated, Any, NotRequired, Self, cast
+from typing import Any, Self, cast
 
 from attrs import Factory, asdict, define, fields_dict
-from langchain.agents.middleware.types import AgentState, PrivateStateAttr
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import LastValue
@@ -16,7 +15,6 @@ from langgraph.runtime import Runtime as GraphRuntime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 from pydantic import SecretStr
-from typing_extensions import TypedDict
 
 from pipeline import Add, Context, Delete, Message, Set, Usage
 from pipeline.hosts.langchain.host import SCOPES, Host, shared_by
@@ -245,11 +243,14 @@ class Turn:
             config["configurable"][_WRITE](list(update.items()))
 
 
-def begin(host: Host, config: RunnableConfig, state: Mapping[str, Any]) -> Turn:
-    """The turn of a new invocation, in which only the session's keys are left."""
-    before = _state(state[CHANNEL])
+def begin(host: Host, config: RunnableConfig) -> Turn | None:
+    """The turn of a new input, in which only the session's keys are left."""
+    before = _state(config["configurable"][_READ](CHANNEL))
     has_no_user = not (_user_id(config) or before.get(NOTE + "user"))
     over = [key for key in before if not _outlasts_turn(key, has_no_user)]
+    if runtime_in(config).execution_info is None:  # `update_state` does not say who will run it.
+        config["configurable"][_WRITE]([(CHANNEL, packed(map(Delete, over)))])
+        return None
     turn = Turn(host, config, {key: before[key] for key in before.keys() - over})
     turn.unsent += map(Delete, over)
     return turn
@@ -370,7 +371,7 @@ def _state(value: SecretStr | str) -> Mapping[str, Any]:
     return updated(EMPTY, _effects(value))
 
 
-class _Channel(LastValue[Any]):
+class Channel(LastValue[Any]):
     """Takes lists of effects, so those of parallel calls add up.
 
     Streams show every channel, but not the inside of a `SecretStr`. A checkpoint gets the plain
@@ -404,9 +405,3 @@ class _Channel(LastValue[Any]):
     def from_checkpoint(self, checkpoint: Any) -> Self:
         effects = effects_in(checkpoint) if isinstance(checkpoint, str) else []
         return type(self)(self.host, _sealed(_Live(self.host, None, effects)))
-
-
-def state_schema(host: Host) -> Any:
-    """The state of an agent with this host's middleware."""
-    channel = NotRequired[Annotated[Any, PrivateStateAttr, _Channel(host)]]
-    return TypedDict("HookState", {**AgentState.__annotations__, CHANNEL: channel})  # type: ignore[operator]

@@ -25,9 +25,6 @@ async def passing(ctx, payload, next):
 class Nothing(AgentMiddleware):
     """It has the same hooks as ours."""
 
-    def before_agent(self, state, runtime):
-        return None
-
     def wrap_model_call(self, request, handler):
         return handler(request)
 

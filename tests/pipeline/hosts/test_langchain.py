@@ -170,9 +170,41 @@ def test_updates_keep_their_shape(writes):
 
     hooks = Hooks(model=[counting], tool=[counting])
     agent = agent_for(Script(ToolCall("look_up"), "ok"), hooks, [look_up])
-    _, *steps = agent.stream(saying("hi"), stream_mode="updates")
+    steps = agent.stream(saying("hi"), stream_mode="updates")
     kinds = [update["messages"][-1].type for step in steps for update in step.values()]
     assert kinds == ["ai", "tool", "ai"]
+
+
+def test_the_graph_has_no_more_steps_or_checkpoints_than_without_hooks():
+    def shape(hooks):
+        script = Script(ToolCall("look_up"), "ok")
+        agent = agent_for(script, hooks, [look_up], checkpointer=strict_saver())
+        agent.invoke(saying("hi"), THREAD)
+        return list(agent.nodes), [state.next for state in agent.get_state_history(THREAD)]
+
+    assert shape(PASSING) == shape(None)
+
+
+def noting_who(seen):
+    return Hooks(model=[observe(lambda ctx, *_: seen.append((ctx.user_id, dict(ctx.state))))])
+
+
+def test_a_turn_that_stops_before_its_first_call_keeps_its_user_and_state():
+    hooks, thread = noting_who(seen := []), {"configurable": {"thread_id": "t"}}
+    agent = agent_for(Script("ok"), hooks, checkpointer=strict_saver(), interrupt_before=["model"])
+    agent.invoke(saying("hi"), thread, context={"user_id": "ann", "hook_state": {"role": "guest"}})
+    agent.invoke(None, thread, context={"user_id": "reviewer"})
+    assert seen == [("ann", {"role": "guest"})]
+
+
+def test_an_input_from_update_state_is_a_new_turn_of_whoever_runs_it():
+    hooks, thread = noting_who(seen := []), {"configurable": {"thread_id": "t"}}
+    agent = agent_for(Script("ok", "ok"), hooks, checkpointer=strict_saver())
+    first = {"user_id": "ann", "hook_state": {"kept": 1, "temp:over": 2}}
+    agent.invoke(saying("hi"), thread, context=first)
+    agent.update_state(thread, saying("again"), as_node="__start__")
+    agent.invoke(None, thread, context={"user_id": "bob"})
+    assert seen[1] == ("bob", {"kept": 1})
 
 
 def test_a_tools_own_writes_go_out_if_its_result_is_unchanged():

@@ -1,0 +1,68 @@
+"""The graph that `create_agent` is building, which it does not show to a middleware."""
+
+import ctypes
+import inspect
+import sys
+from types import FrameType
+from typing import Any
+
+from langchain.agents import create_agent
+from langchain_core.runnables import RunnableConfig
+from langgraph.constants import START
+from langgraph.graph import StateGraph
+from langgraph.pregel._write import ChannelWrite
+
+from pipeline.hosts.langchain.host import Host
+from pipeline.hosts.langchain.turn import CHANNEL, Channel, begin
+from pipeline.runtime import run_blocking
+
+
+def create_agent_frame() -> FrameType | None:
+    """That of the call that is under way."""
+    frame, code = inspect.currentframe(), inspect.unwrap(create_agent).__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
+def set_local(frame: FrameType, name: str, value: object) -> None:
+    """Give it another list, as the caller's is not ours to change, and may be a tuple."""
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # Before then, `f_locals` was a copy.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def add_turns(graph: StateGraph[Any], host: Host) -> None:
+    """Give the graph our channel, and have each new input begin a turn."""
+    graph.channels[CHANNEL], graph.__class__ = Channel(host), _WithTurns
+
+
+class _WithTurns(StateGraph[Any]):
+    def compile(self, *args: Any, **options: Any) -> Any:
+        compiled = super().compile(*args, **options)
+        start, channel = compiled.nodes[START], self.channels[CHANNEL]
+        own, *others = start.flat_writers
+        assert isinstance(own, ChannelWrite) and isinstance(channel, Channel)
+        compiled.nodes[START] = start.copy({"writers": [_Beginning(own, channel.host), *others]})
+        return compiled
+
+
+class _Beginning(ChannelWrite):
+    """Writes the input, and begins a turn. A node for that would cost a step and a checkpoint."""
+
+    def __init__(self, own: ChannelWrite, host: Host) -> None:
+        super().__init__(own.writes)
+        self.host = host
+
+    def _write(self, input: Any, config: RunnableConfig) -> None:
+        if turn := begin(self.host, config):
+            if turn.first_state(config):
+                run_blocking(turn.greet(config))
+            turn.write(config)
+        return super()._write(input, config)
+
+    async def _awrite(self, input: Any, config: RunnableConfig) -> None:
+        if turn := begin(self.host, config):
+            await turn.greet(config)
+            turn.write(config)
+        return super()._write(input, config)
