@@ -1,17 +1,12 @@
-"""Lets plain `def` code take part: a context that blocks, and callers with no event loop.
+"""Lets plain `def` code take part, with a `next` and a context that block.
 
 A plain layer runs in its caller's task, on a greenlet that waits where it would await.
 """
 
 import asyncio
-import os
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import CancelledError
-from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from inspect import isawaitable, iscoroutinefunction
-from queue import SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -118,49 +113,3 @@ def bridged(layer: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
         return on_greenlet(layer, BlockingContext(ctx), payload, blocking_next)
 
     return run
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run on one lasting background loop, which works in Jupyter and keeps connections alive."""
-    with _starting:
-        loop = _background_loop()
-    if asyncio._get_running_loop() is loop:
-        coroutine.close()
-        raise RuntimeError("A blocking call inside a blocking run would hang. Use the async form.")
-    # `run_coroutine_threadsafe` would do this through two more futures, at twice the cost.
-    tasks: list[asyncio.Task[T]] = []
-    ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
-
-    def start() -> None:
-        tasks.append(loop.create_task(coroutine))
-        tasks[0].add_done_callback(ended.put)
-
-    loop.call_soon_threadsafe(start)
-    try:
-        task = ended.get()
-    except BaseException:  # Ctrl-C stops the run too.
-        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-        raise
-    if task.cancelled():  # Not asyncio's own error, which a caller's task would take for its own.
-        raise CancelledError
-    return task.result()
-
-
-_starting = threading.Lock()
-
-
-@cache
-def _background_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # The run that raised it passes it on.
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="hookstack-loop", daemon=True).start()
-    return loop
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_background_loop.cache_clear)

@@ -4,7 +4,8 @@ A `Runtime` composes and checks hooks once. `begin` gives a `Run`, through which
 call, and which says what became of it. See docs/runtime.md.
 """
 
-from pipeline.core.blocking import as_async, is_async, on_greenlet, run_blocking, wait
+from pipeline.core.background import run_blocking
+from pipeline.core.blocking import as_async, is_async, on_greenlet, wait
 from pipeline.core.channel import Send
 from pipeline.core.layer import name_of
 from pipeline.core.order import Problem, refuse

@@ -13,7 +13,7 @@ import attrs
 from returns.result import Failure, Success
 
 from pipeline.agents.agent import Agent
-from pipeline.core.blocking import run_blocking
+from pipeline.core.background import run_blocking
 from pipeline.core.hooks import Hooks
 from pipeline.core.layer import Middleware, leaves
 from pipeline.core.stack import Stack
