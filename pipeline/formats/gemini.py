@@ -9,14 +9,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
-from threading import Lock
 from typing import Any, TypeVar
 
 from attrs import evolve
-from cachetools import LRUCache, cached
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 from pydantic.alias_generators import to_camel
+from pydantic_core import from_json, to_json
 from returns.result import Failure, Success
 
 from pipeline.core.layer import Outcome
@@ -32,7 +31,7 @@ from pipeline.formats.history import (
 )
 from pipeline.formats.settings import snake_case
 from pipeline.values.failures import Blocked, HookError, ModelError, ToolError
-from pipeline.values.frozen import EMPTY, FrozenDict, thaw
+from pipeline.values.frozen import EMPTY, FrozenDict, freeze, thaw
 from pipeline.values.messages import (
     Media,
     Message,
@@ -298,7 +297,7 @@ def from_request(
     config = config or Config()
     declared, provider_tools = _read_tools(config)
     request = ModelRequest(
-        tuple(from_contents(contents, like.messages if like else ())),
+        from_contents(contents, like.messages) if like else tuple(map(from_content, contents)),
         _text(config.system_instruction),
         [tool for tool, _ in declared],
         _schema(config.response_json_schema or config.response_schema),
@@ -397,13 +396,13 @@ def _function(fn: Callable[..., Any]) -> Tool:
 
 def _tool(declared: types.FunctionDeclaration) -> Tool:
     schema = _schema(declared.parameters_json_schema or declared.parameters) or EMPTY
-    return _frozen_tool(declared.name or "", declared.description or "", schema)
+    written = to_json(schema, inf_nan_mode="strings", fallback=freeze)
+    return _frozen_tool(declared.name or "", declared.description or "", written)
 
 
-# Each request has its declarations anew, and they seldom change.
-@cached(LRUCache(1024), key=lambda *fields: repr(fields), lock=Lock())
-def _frozen_tool(name: str, description: str, schema: Mapping[str, Any]) -> Tool:
-    return Tool(name, description, schema, _declared_only)
+@lru_cache(1024)  # Each request has its declarations anew, and they seldom change.
+def _frozen_tool(name: str, description: str, schema: bytes) -> Tool:
+    return Tool(name, description, from_json(schema), _declared_only)
 
 
 def _write_tools(request: ModelRequest, sources: Mapping[Tool, Any]) -> list[Any]:

@@ -36,7 +36,7 @@ from pipeline import (
 )
 from pipeline.formats import failure_of
 from pipeline.hosts import watcher_of
-from pipeline.runtime import Failed, Refused, Run, Settled, Suspended, unanswered
+from pipeline.runtime import Failed, Refused, Route, Run, Settled, Suspended, unanswered
 from pipeline.values.frozen import EMPTY, as_text
 from pipeline.values.pauses import Path
 
@@ -145,7 +145,7 @@ class HostTurn:
         """As `model`, for a call on the side, such as a summary. A block does not end the turn."""
         self.run.watcher = watcher_of(self.run)
         handler = _Handler(request.model, real, signals, about)
-        outcome = await self.run.model(request, handler, at=at, within=within)
+        outcome = await self.run.model(request, _HostRoute(handler), at=at, within=within)
         answer = handler.answer(self.run, outcome)
         if isinstance(outcome, Suspended):
             if self.resumes_models:
@@ -195,6 +195,11 @@ class HostTurn:
 def cannot_wait(pause: HookError, why: str) -> HookError:
     """What to raise for a pause that the host has no way to resume."""
     return pause.replace(message=f"{pause.message} The call was not made. {why}".strip())
+
+
+class _HostRoute(Route):
+    def fitted(self, response: ModelResponse) -> ModelResponse:
+        return response  # The host keeps the history, and gives each call its id.
 
 
 class _Handler(Generic[T]):

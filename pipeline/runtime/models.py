@@ -61,6 +61,10 @@ class Route:
         for meter in ctx.meters:
             meter(usage, spender if spender.model else ModelName(spender, name, self.model))
 
+    def fitted(self, response: ModelResponse) -> ModelResponse:
+        """A response that has left the stack, for the history."""
+        return fit_for_history(response)
+
     def if_empty(self, result: Outcome[ModelResponse], name: str) -> Outcome[ModelResponse]:
         """What to give for a response that says and does nothing."""
         return Failure(ModelError(f"{name} gave an empty answer.", retryable=True))

@@ -15,7 +15,7 @@ from pipeline.core.site import FinalCall, Redaction, Site
 from pipeline.runtime import pauses
 from pipeline.runtime.arguments import same_call, settle
 from pipeline.runtime.composition import Stacks, Watcher
-from pipeline.runtime.models import Model, Route, fit_for_history
+from pipeline.runtime.models import Model, Route
 from pipeline.runtime.outcomes import Answered, Failed, Refused, Settled, Suspended, unanswered
 from pipeline.runtime.pauses import Decisions, PausedCall
 from pipeline.runtime.services import (
@@ -154,7 +154,7 @@ class Run:
         self._round += 1
         if self._paused:
             self._paused.pop(path, None)
-        return Answered(fit_for_history(result.unwrap()), result, site)
+        return Answered(route.fitted(result.unwrap()), result, site)
 
     async def tool(
         self,

@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from copy import copy
 from dataclasses import is_dataclass
 from functools import cache, partial
-from inspect import signature
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -227,7 +226,7 @@ class _Overrides:
     def canonical_before_tool_callbacks(self) -> list[Any]:
         """The last runs the tool itself. Every call passes here, wherever its tool came from."""
         last: Any = partial(run_tool, self, _hooked(self), partial(_reached, self))
-        last.__signature__ = _BY_KEYWORD
+        last.__signature__ = _UNREADABLE
         return [*super().canonical_before_tool_callbacks, last]  # type: ignore[misc]
 
 
@@ -245,8 +244,8 @@ class _Checkpointed:
         return super().run_async(parent_context)  # type: ignore[misc]
 
 
-_BY_KEYWORD = signature(lambda **_: None)  # ADK reads a callback's signature at each call.
-remember.__signature__ = _BY_KEYWORD  # type: ignore[attr-defined]
+_UNREADABLE = object()  # ADK binds a callback's signature at each call, if it can read one.
+remember.__signature__ = _UNREADABLE  # type: ignore[attr-defined]
 
 
 def _reached(agent: Any, tool: Any) -> Any:

@@ -91,9 +91,7 @@ class _AdkRequest(GeminiRequest):
         self._events = events
         self._is_forged: bool | None = None
         super().__init__(given.model or model, given.contents, given.config)
-        tools = [described(tool, given.tools_dict.get(tool.name)) for tool in self.rest.tools]
-        self._declared = dict(zip(map(id, tools), self.rest.tools, strict=True))
-        self._tools = tools
+        self._tools = [described(tool, given.tools_dict.get(tool.name)) for tool in self.rest.tools]
 
     def extend(self, contents: Iterable[types.Content]) -> None:
         for content in contents:
@@ -111,10 +109,11 @@ class _AdkRequest(GeminiRequest):
 
     @property
     def ours(self) -> ModelRequest:
-        return evolve(self.rest, messages=tuple(self.originals.messages), tools=self._tools)
+        return self.with_tools(self._tools)
 
     def theirs(self, edited: ModelRequest) -> dict[str, Any]:
-        tools = [self._declared.get(id(tool), tool) for tool in edited.tools]
+        declared = dict(zip(map(id, self._tools), self.rest.tools, strict=True))
+        tools = [declared.get(id(tool), tool) for tool in edited.tools]
         return super().theirs(evolve(edited, tools=tools))
 
     def write(self, message: Message) -> list[types.Content]:
@@ -153,11 +152,11 @@ class HookedLlm(BaseLlm):
 
     async def _answer(self, given: LlmRequest, emit: Emit | None) -> LlmResponse | None:
         adk = _contexts[given]
-        turn = turn_of(adk, self.hooked)
-        if turn.is_waiting(adk.session, adk.agent_name):
+        turn, session, speaker = turn_of(adk, self.hooked), adk.session, adk.agent_name
+        if turn.is_waiting(session, speaker):
             return None  # Outside a resumable app, ADK goes on once any one call is decided.
         self.hooked.spelling.check(given.tools_dict)
-        gemini = _AdkRequest(given, self.model, adk.session.events)
+        gemini = _AdkRequest(given, self.model, session.events)
         whole = gemini.ours
         # Beside other tools, ADK may ask for an `output_schema` answer as a call.
         offered = given.tools_dict.items()
@@ -173,9 +172,9 @@ class HookedLlm(BaseLlm):
 
         with turn.calling(self.hooked, adk):
             within = await turn.within(latest_question(whole.messages), None if answers else emit)
-            final = turn.host.notes.pop(f"final:{adk.session.id}:{adk.agent_name}", None)
+            final = turn.host.notes.pop(f"final:{session.id}:{speaker}", None)
             if final is not None:
-                turn.host.notes[f"final:{adk.agent_name}"] = final
+                turn.host.notes[f"final:{speaker}"] = final
             answer = await turn.host.model(
                 as_schema(whole, answers),
                 ask,
@@ -185,7 +184,7 @@ class HookedLlm(BaseLlm):
             )
         said = [answer.value.unwrap().message] if isinstance(answer.value, Success) else []
         tools = {tool.name: tool for tool in whole.tools}
-        turn.asked[adk.session.id, adk.agent_name] = Asked((*whole.messages, *said), tools)
+        turn.asked[session.id, speaker] = Asked((*whole.messages, *said), tools)
         response = _response(answer)
         if (
             turn.host.refusal is not None

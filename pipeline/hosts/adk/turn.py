@@ -1,7 +1,7 @@
 """One of ADK's invocations as one run of ours, and what has to be added to its events."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from pipeline.hosts.adk.state import SessionState
 from pipeline.hosts.translation import ByIdentity, Holding, HostTurn
 from pipeline.runtime import Runtime, Send, Spelling, Stacks
 from pipeline.stores import SessionKey, Store
+from pipeline.values.frozen import EMPTY
 from pipeline.values.pauses import Path
 
 SAVED = "hookstack"  # In an event's `custom_metadata`: what a paused turn needs to go on.
@@ -144,6 +145,7 @@ class AdkTurn:
             id=self.id,
             services=self.state,
             scopes=("app", "user", "session", "temp"),
+            stored=EMPTY,  # It is read before each call.
             saved=self._saved.get("run"),
         )
         return HostTurn(run, dict(self._saved.get("notes", {})))
@@ -206,8 +208,10 @@ class AdkTurn:
     ) -> Context:
         """The context for the call under way, with the state as ADK's own code has left it."""
         _, hooked, adk, _ = under_way()
-        await self.host.run.apply()
-        return self.host.run.context(
+        run = self.host.run
+        if self.state.session.state or run.state or self.first.store:
+            await run.apply()
+        return run.context(
             agent=hooked.stacks.named(adk.agent_name),
             host=adk,
             deps=adk,
@@ -253,12 +257,15 @@ class AdkTurn:
                     self._pass_on(event, invocation.session)
                     if event.partial or not is_own:
                         yield event
-                    else:
-                        self._mark(event, agent)
-                        with self.state.storing(event) if self.state.is_due else nullcontext():
+                        continue
+                    self._mark(event, agent)
+                    if self.state.is_due:
+                        with self.state.storing(event):
                             yield event
-                        if self._claimed:
-                            self._release(one.id for one in event.get_function_responses())
+                    else:
+                        yield event
+                    if self._claimed:
+                        self._release(one.id for one in event.get_function_responses())
         finally:
             self._running -= 1
             await self.rest()
