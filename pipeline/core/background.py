@@ -52,8 +52,9 @@ class _Selector(DefaultSelector):
 
     def select(self, timeout: float | None = None) -> Any:
         self.has_sockets = len(self.get_map()) > 1  # First, so that no ring falls between the two.
-        with suppress(Empty):
-            self.bell.get(timeout=0 if self.has_sockets else timeout)
+        if not self.bell.empty() or not (self.has_sockets or timeout == 0):
+            with suppress(Empty):
+                self.bell.get(timeout=timeout)
             timeout = 0
         return super().select(timeout) if self.has_sockets else []
 

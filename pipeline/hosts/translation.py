@@ -416,14 +416,13 @@ def answered(messages: Iterable[Message]) -> Iterator[Message]:
     """With a result for each call that a crash or a cancellation left open, as providers demand."""
     calls: tuple[ToolCall, ...] = ()
     for message in messages:
-        known = {result.call_id for result in message.tool_results}
-        missing = [
-            unanswered(call, INTERRUPTED) for call in calls if call.id and call.id not in known
-        ]
-        if missing and known:
-            message = Message.tool(*message.tool_results, *missing)
-        elif missing:
-            yield Message.tool(*missing)
+        if calls:
+            known = {"", *[result.call_id for result in message.tool_results]}
+            missing = [unanswered(call, INTERRUPTED) for call in calls if call.id not in known]
+            if missing and message.tool_results:
+                message = Message.tool(*message.tool_results, *missing)
+            elif missing:
+                yield Message.tool(*missing)
         yield message
         calls = message.tool_calls
 

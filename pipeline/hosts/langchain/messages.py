@@ -235,9 +235,8 @@ def usage_of(message: AIMessage) -> Usage:
 def redacted(ctx: Context, message: Any) -> Any:
     """A message as the layers round this call would leave it, had it been a result."""
     changes = {}
-    for name in "content", "artifact", "tool_calls":
-        value = getattr(message, name, None)
-        if value and ctx.redactions:
+    for name in ("content", "artifact", "tool_calls") if ctx.redactions else ():
+        if value := getattr(message, name, None):
             result = ToolResult(as_json(value))
             if (kept := ctx.redacted(result)).value != result.value:
                 changes[name] = thaw(kept.value)
@@ -289,7 +288,8 @@ class History:
         self._given = {"system_message": system, "messages": messages}
         self._all = [system, *messages] if system else messages
         self._systems = list(filter(_instructs, self._all))
-        self._originals = Originals(_read(filterfalse(_instructs, messages), known))
+        said = filterfalse(_instructs, messages) if self._systems else messages
+        self._originals = Originals(_read(said, known))
         self.instructions = "\n\n".join(one.text for one in self._systems)
         self.messages = list(answered(without_refusals(self._originals.messages, _forgettable)))
 

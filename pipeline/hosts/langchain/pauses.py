@@ -148,7 +148,7 @@ async def resumable(
         call.turn,
         call.turn.run,
     )
-    name = f"{asked.id}.{digest(asked)[:16]}"
+    name = f"{asked.id}.{digest(asked)[:16]}" if can_resume(config) else asked.id
     node.seen[name] += 1
     node.ids.add(asked.id)
     at = (info.task_id if info else new_id(), key := f"{name}.{node.seen[name]}")

@@ -134,8 +134,8 @@ class Turn:
 
     def first_state(self, config: RunnableConfig) -> Mapping[str, Any]:
         """The caller's `hook_state`, unless another user has resumed the turn."""
-        is_own = not self.caller and _user_id(config) == self.run.key.user_id
-        return (is_own and _given(config, "hook_state")) or EMPTY
+        state = None if self.caller else _given(config, "hook_state")
+        return state if state and _user_id(config) == self.run.key.user_id else EMPTY
 
     async def greet(self, config: RunnableConfig) -> None:
         """Set that state, once in each invocation."""
@@ -198,7 +198,7 @@ class Turn:
 
     @contextmanager
     def calling(self, is_tool: bool = False) -> Iterator[Call]:
-        """Collect a call's writes. They are due for the next `update`, even if it raises."""
+        """Collect a call's writes. They are due for the next `write`, even if it raises."""
         call = Call(self, _current.get(), is_tool=is_tool)
         token = _current.set(call)
         try:
@@ -217,8 +217,8 @@ class Turn:
             _current.reset(token)
             (self.caller.effects if self.caller else self.unsent).extend(call.effects)
 
-    def update(self, unless_only: str = "") -> dict[str, Any]:
-        """What has changed since the last one, as an update of the graph's state."""
+    def write(self, config: RunnableConfig, unless_only: str = "") -> None:
+        """Add what has changed since the last time to the writes of the node that is running."""
         notes, run = dict(self.calls.notes), self.run
         if not self.caller:
             notes["id"] = run.id
@@ -226,27 +226,20 @@ class Turn:
                 notes["refusals"] = [asdict(verdict) for verdict in run.refusals]
             if run.usage is not NO_USAGE:
                 notes |= {name: count for name in _USAGE if (count := getattr(run.usage, name))}
-        if notes == self._noted and not self.unsent:
-            return {}
-        changes: list[Effect] = [Delete(NOTE + key) for key in self._noted if key not in notes]
-        changes += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
-        effects = [*self.unsent, *changes]
+        effects = self.unsent.copy()
         self.unsent.clear()
-        if not self.has_channel or all(one.key == NOTE + unless_only for one in effects):
-            return {}
-        self._noted = notes
-        return {CHANNEL: _sealed(_Live(self.host, self, effects))}
-
-    def write(self, config: RunnableConfig, unless_only: str = "") -> None:
-        """Add the `update` to the writes of the node that is running."""
-        if update := self.update(unless_only=unless_only):
-            config["configurable"][_WRITE](list(update.items()))
+        has_news = effects or notes | {unless_only: True} != self._noted | {unless_only: True}
+        if has_news and self.has_channel:
+            effects += [Delete(NOTE + key) for key in self._noted if key not in notes]
+            effects += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
+            self._noted = notes
+            config["configurable"][_WRITE]([(CHANNEL, _sealed(_Live(self.host, self, effects)))])
 
 
 def begin(host: Host, config: RunnableConfig) -> Turn | None:
     """The turn of a new input, in which only the session's keys are left."""
     before = _state(config["configurable"][_READ](CHANNEL))
-    has_no_user = not (_user_id(config) or before.get(NOTE + "user"))
+    has_no_user = not (before.get(NOTE + "user") or (before and _user_id(config)))
     over = [key for key in before if not _outlasts_turn(key, has_no_user)]
     if runtime_in(config).execution_info is None:  # `update_state` does not say who will run it.
         config["configurable"][_WRITE]([(CHANNEL, packed(map(Delete, over)))])
@@ -380,7 +373,7 @@ class Channel(LastValue[Any]):
 
     def __init__(self, host: Host, value: SecretStr | None = None) -> None:
         super().__init__(Any, CHANNEL)
-        self.host, self.value = host, value or _sealed(_Live(host, None, []))
+        self.host, self.value = host, _sealed(_Live(host, None, [])) if value is None else value
 
     def update(self, values: Sequence[Any]) -> bool:
         if not values:
