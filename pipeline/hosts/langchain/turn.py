@@ -219,6 +219,9 @@ class Turn:
 
     def write(self, config: RunnableConfig, unless_only: str = "") -> None:
         """Add what has changed since the last time to the writes of the node that is running."""
+        if not (self.has_channel and can_resume(config)):  # Nobody would read it.
+            self.unsent.clear()
+            return
         notes, run = dict(self.calls.notes), self.run
         if not self.caller:
             notes["id"] = run.id
@@ -228,8 +231,7 @@ class Turn:
                 notes |= {name: count for name in _USAGE if (count := getattr(run.usage, name))}
         effects = self.unsent.copy()
         self.unsent.clear()
-        has_news = effects or notes | {unless_only: True} != self._noted | {unless_only: True}
-        if has_news and self.has_channel:
+        if effects or notes | {unless_only: True} != self._noted | {unless_only: True}:
             effects += [Delete(NOTE + key) for key in self._noted if key not in notes]
             effects += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
             self._noted = notes
@@ -238,10 +240,13 @@ class Turn:
 
 def begin(host: Host, config: RunnableConfig) -> Turn | None:
     """The turn of a new input, in which only the session's keys are left."""
+    is_run = runtime_in(config).execution_info is not None
+    if is_run and not can_resume(config):
+        return turn_in_channel(config)
     before = _state(config["configurable"][_READ](CHANNEL))
     has_no_user = not (before.get(NOTE + "user") or (before and _user_id(config)))
     over = [key for key in before if not _outlasts_turn(key, has_no_user)]
-    if runtime_in(config).execution_info is None:  # `update_state` does not say who will run it.
+    if not is_run:  # `update_state` does not say who will run it.
         config["configurable"][_WRITE]([(CHANNEL, packed(map(Delete, over)))])
         return None
     turn = Turn(host, config, {key: before[key] for key in before.keys() - over})
