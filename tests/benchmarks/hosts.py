@@ -13,6 +13,7 @@ import logging
 import sys
 import warnings
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median, quantiles
 from time import process_time
@@ -79,13 +80,14 @@ def adk():
     return side(wrap(agent, passing_hooks()), []), side(agent, own)
 
 
-def langchain(blocking=False):
+def langchain(blocking=False, saved=False):
     """Its own hooks are middlewares, which wrap each model and tool call."""
     from langchain.agents import create_agent
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.language_models import BaseChatModel
     from langchain_core.messages import AIMessage
     from langchain_core.outputs import ChatGeneration, ChatResult
+    from langgraph.checkpoint.memory import InMemorySaver
 
     from pipeline.hosts.langchain import middleware
 
@@ -116,10 +118,13 @@ def langchain(blocking=False):
         wrap_tool_call, awrap_tool_call = wrap_model_call, awrap_model_call
 
     def side(layers):
-        agent, asking = create_agent(Model(), [add], middleware=layers), {"messages": ["Add."]}
+        saver, threads = InMemorySaver() if saved else None, count()
+        agent = create_agent(Model(), [add], middleware=layers, checkpointer=saver)
 
         async def turn():
-            state = agent.invoke(asking) if blocking else await agent.ainvoke(asking)
+            config = {"configurable": {"thread_id": str(next(threads))}} if saved else None
+            asking = {"messages": ["Add."]}, config
+            state = agent.invoke(*asking) if blocking else await agent.ainvoke(*asking)
             return state["messages"][-1].text
 
         return turn
@@ -239,6 +244,7 @@ HOSTS = {
     "genai": genai,
     "langchain": langchain,
     "langchain_sync": partial(langchain, True),
+    "langchain_sync_saved": partial(langchain, True, True),
     "pydantic_ai": pydantic_ai,
     "openai_agents": openai_agents,
 }
