@@ -25,7 +25,7 @@ from pipeline.core.layer import leaves
 from pipeline.formats.gemini import dump, to_part
 from pipeline.hosts.genai.nested import InnerCalls, inside
 from pipeline.hosts.streams import Emit
-from pipeline.hosts.translation import HostTurn, latest_question
+from pipeline.hosts.translation import Holding, HostTurn, latest_question
 from pipeline.runtime import Problem, name_of, refuse, run_tool
 from pipeline.values.pauses import Path
 
@@ -82,11 +82,8 @@ async def answer(
     async def run(ctx: Context, call: ToolCall) -> tuple[Outcome[ToolResult], None]:
         if emit:  # A reader who has left must not set off a function.
             await emit(ToolStarted(call.name, call.id, ctx.agent_name))
-        token = inside.set(inner)
-        try:
+        with Holding(inside, inner):
             outcome = await run_tool(ctx, call)
-        finally:
-            inside.reset(token)
         failure = outcome.swap().value_or(None)
         if isinstance(failure, Paused) and failure.pending and inner.raised(failure):
             raise WaitsInside(await inner.kept(ctx))

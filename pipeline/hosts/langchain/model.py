@@ -214,17 +214,16 @@ async def respond(
         for name in "model", "output_schema":
             if getattr(edited, name) != getattr(request, name):
                 raise Crashed(f"LangChain cannot follow a layer's edit of `request.{name}`.")
-        token, asked = being_asked.set(turn.host), _to_request(edited, request, given, history)
+        asked = _to_request(edited, request, given, history)
         try:
-            if streaming:
-                with _tapped(ctx, told) as tap:
-                    native = await ask(ctx, asked, [tap])
-            else:
-                native = await ask(ctx, asked, [])
+            with Holding(being_asked, turn.host):
+                if streaming:
+                    with _tapped(ctx, told) as tap:
+                        native = await ask(ctx, asked, [tap])
+                else:
+                    native = await ask(ctx, asked, [])
         except Exception as error:
             raise reworded(ctx, error) from error.__cause__
-        finally:
-            being_asked.reset(token)
         if native.result[1:] and native.structured_response is None and format.specs:
             # An answer that does not fit stays in the thread, as a call and its error.
             native = lc.ModelResponse([redacted(ctx, message) for message in native.result])

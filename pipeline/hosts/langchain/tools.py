@@ -59,6 +59,7 @@ from pipeline.hosts.langchain.views import (
 from pipeline.hosts.translation import (
     ByIdentity,
     Declared,
+    Holding,
     arguments,
     as_json,
     latest_question,
@@ -202,15 +203,12 @@ async def _through(
         attempt = _Attempt(
             turn, audience, {**given, "name": call.name, "args": args}, as_json(args)
         )
-        token = _attempt.set(attempt)
         try:
-            with audience.held() if has_layers else nullcontext():
+            with Holding(_attempt, attempt), audience.held() if has_layers else nullcontext():
                 native = await execute(ctx, by_name.get(call.name), attempt.call)
         except Exception as error:
             shown[id(error)] = reworded(ctx, error)
             raise
-        finally:
-            _attempt.reset(token)
         return _read(ctx, _with_messages(native), asked.id, attempt.returned)
 
     async def answer(at: Path) -> Any:

@@ -45,7 +45,7 @@ from pipeline.hosts.openai_agents.turn import (
     hooked_of,
     inside,
 )
-from pipeline.hosts.translation import Answer, Declared, arguments, restored
+from pipeline.hosts.translation import Answer, Declared, Holding, arguments, restored
 from pipeline.runtime import unanswered
 from pipeline.runtime.arguments import mended, settle
 
@@ -164,11 +164,8 @@ class _Invocation:
         turn, context = self._visit.turn, self._context
         pauses.take_decision(turn, context, self._at)
         readings: list[HookError | None] = []
-        token = _readings.set(readings)
-        try:
+        with Holding(_readings, readings):
             answer = await self._through()
-        finally:
-            _readings.reset(token)
         if answer is None:
             return None
         result, native, untouched = answer

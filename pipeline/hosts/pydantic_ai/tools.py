@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from functools import partial
@@ -52,7 +51,15 @@ from pipeline.hosts.pydantic_ai.messages import (
 )
 from pipeline.hosts.pydantic_ai.model import declared
 from pipeline.hosts.pydantic_ai.turn import AgentTurn, Caller, calling
-from pipeline.hosts.translation import Answer, Declared, Real, arguments, cannot_wait, restored
+from pipeline.hosts.translation import (
+    Answer,
+    Declared,
+    Holding,
+    Real,
+    arguments,
+    cannot_wait,
+    restored,
+)
 from pipeline.values.ids import new_id
 from pipeline.values.pauses import Decided
 
@@ -147,15 +154,6 @@ class _Judged(NamedTuple):
 _judged: ContextVar[_Judged | None] = ContextVar("hookstack_pydantic_ai_call", default=None)
 
 
-@contextmanager
-def _judging(judged: _Judged | None) -> Iterator[None]:
-    token = _judged.set(judged)
-    try:
-        yield
-    finally:
-        _judged.reset(token)
-
-
 class JudgedToolset(WrapperToolset[Any]):
     """It is inside every capability's hooks, and sees to it that the judged call is what runs."""
 
@@ -170,7 +168,7 @@ class JudgedToolset(WrapperToolset[Any]):
             tool, name = judged.renamed, judged.renamed.tool_def.name
         if judged.renamed or judged.approved != ctx.tool_call_approved:
             ctx = replace(ctx, tool_name=name, tool_call_approved=judged.approved)
-        with _judging(None):  # A delegate's call may have the same id.
+        with Holding(_judged, None):  # A delegate's call may have the same id.
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
 
@@ -231,7 +229,7 @@ async def run_tool(
             if chosen and chosen.args_validator_func and (renamed or args != typed):
                 with calling(Caller(turn)):
                     await resolved(chosen.args_validator_func(ctx, **args))
-            with _judging(_Judged(call.id, binding, renamed, note["approved"])):
+            with Holding(_judged, _Judged(call.id, binding, renamed, note["approved"])):
                 value = _listed(
                     await Delegation(turn, note, ours.redacted).run(partial(handler, args))
                 )
@@ -405,7 +403,7 @@ async def run_output(
         _decide_output(turn, note, call)
     try:
         if turn.policy.hooks.tool:
-            with _judging(_Judged("", _spelled(output) if turn.policy.judges else None)):
+            with Holding(_judged, _Judged("", _spelled(output) if turn.policy.judges else None)):
                 return await _output_through(turn, ctx, call, note, partial(handler, output))
         return await _with_no_layers(turn, call, note, partial(handler, output))
     except errors.ApprovalRequired:

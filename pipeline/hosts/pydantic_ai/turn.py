@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -29,7 +28,7 @@ from pipeline.hosts.pydantic_ai.messages import (
     prompt_parts,
     relayed_in,
 )
-from pipeline.hosts.translation import HostTurn, latest_question
+from pipeline.hosts.translation import Holding, HostTurn, latest_question
 from pipeline.runtime import AgentSpec, Problem, Run, Runtime, Send, Spelling, Stacks, refuse
 from pipeline.stores import Store
 from pipeline.values.effects import TURN, Scope, scope_of
@@ -81,14 +80,9 @@ class Caller:
 caller: ContextVar[Caller | None] = ContextVar("hookstack_pydantic_ai_caller", default=None)
 
 
-@contextmanager
-def calling(by: Caller | None) -> Iterator[None]:
+def calling(by: Caller | None) -> Holding:
     """Make any agent that is run inside this caller's delegate. One that a layer runs is none."""
-    token = caller.set(by)
-    try:
-        yield
-    finally:
-        caller.reset(token)
+    return Holding(caller, by)
 
 
 class AgentTurn:
