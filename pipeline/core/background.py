@@ -75,7 +75,10 @@ _starting = threading.Lock()
 
 @cache
 def _background_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop() if os.name == "nt" else _Loop()  # For subprocesses on Windows.
+    loop = asyncio.new_event_loop()
+    if type(loop) is asyncio.SelectorEventLoop:  # Windows' and uvloop's have ways of their own.
+        loop.close()
+        loop = _Loop()
 
     def serve() -> None:
         while True:

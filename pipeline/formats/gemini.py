@@ -9,13 +9,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
+from threading import Lock
 from typing import Any, TypeVar
 
 from attrs import evolve
+from cachetools import LRUCache, cached
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 from pydantic.alias_generators import to_camel
-from pydantic_core import from_json, to_json
 from returns.result import Failure, Success
 
 from pipeline.core.layer import Outcome
@@ -31,7 +32,7 @@ from pipeline.formats.history import (
 )
 from pipeline.formats.settings import snake_case
 from pipeline.values.failures import Blocked, HookError, ModelError, ToolError
-from pipeline.values.frozen import EMPTY, FrozenDict, freeze, thaw
+from pipeline.values.frozen import EMPTY, FrozenDict, thaw
 from pipeline.values.messages import (
     Media,
     Message,
@@ -396,13 +397,13 @@ def _function(fn: Callable[..., Any]) -> Tool:
 
 def _tool(declared: types.FunctionDeclaration) -> Tool:
     schema = _schema(declared.parameters_json_schema or declared.parameters) or EMPTY
-    written = to_json(schema, inf_nan_mode="strings", fallback=freeze)
-    return _frozen_tool(declared.name or "", declared.description or "", written)
+    return _frozen_tool(declared.name or "", declared.description or "", schema)
 
 
-@lru_cache(1024)  # Each request has its declarations anew, and they seldom change.
-def _frozen_tool(name: str, description: str, schema: bytes) -> Tool:
-    return Tool(name, description, from_json(schema), _declared_only)
+# Each request has its declarations anew, and they seldom change.
+@cached(LRUCache(1024), key=lambda *fields: repr(fields), lock=Lock())
+def _frozen_tool(name: str, description: str, schema: Mapping[str, Any]) -> Tool:
+    return Tool(name, description, schema, _declared_only)
 
 
 def _write_tools(request: ModelRequest, sources: Mapping[Tool, Any]) -> list[Any]:

@@ -3,18 +3,23 @@
 import ctypes
 import inspect
 import sys
+from operator import methodcaller
 from types import FrameType
 from typing import Any
 
 from langchain.agents import create_agent
 from langchain_core.runnables import RunnableConfig
+from langgraph.channels import EphemeralValue
 from langgraph.constants import START
 from langgraph.graph import StateGraph
-from langgraph.pregel._write import ChannelWrite
+from langgraph.pregel._write import ChannelWrite, ChannelWriteEntry
 
 from pipeline.hosts.langchain.host import Host
-from pipeline.hosts.langchain.turn import CHANNEL, Channel, begin
+from pipeline.hosts.langchain.turn import CHANNEL, Channel, Turn, begin, end, read, runtime_in
 from pipeline.runtime import run_blocking
+
+# A checkpoint of format 1 has this if its input is written, and its turn has yet to begin.
+_UNBEGUN = "branch:to:hookstack.before_agent"
 
 
 def create_agent_frame() -> FrameType | None:
@@ -43,8 +48,13 @@ class _WithTurns(StateGraph[Any]):
         start, channel = compiled.nodes[START], self.channels[CHANNEL]
         own, *others = start.flat_writers
         assert isinstance(own, ChannelWrite) and isinstance(channel, Channel)
-        compiled.nodes[START] = start.copy({"writers": [_Beginning(own, channel.host), *others]})
-        return compiled
+        compiled.channels[_UNBEGUN] = EphemeralValue(Any)
+        reading = {"triggers": [START, _UNBEGUN], "channels": [START, _UNBEGUN]}
+        writers = [_Beginning(own, channel.host), *others]
+        compiled.nodes[START] = start.copy(
+            reading | {"mapper": methodcaller("get", START), "writers": writers}
+        )
+        return compiled.validate()
 
 
 class _Beginning(ChannelWrite):
@@ -55,14 +65,23 @@ class _Beginning(ChannelWrite):
         self.host = host
 
     def _write(self, input: Any, config: RunnableConfig) -> None:
-        if turn := begin(self.host, config):
+        if turn := self._turn(config):
             if turn.first_state(config):
                 run_blocking(turn.greet(config))
             turn.write(config)
         return super()._write(input, config)
 
     async def _awrite(self, input: Any, config: RunnableConfig) -> None:
-        if turn := begin(self.host, config):
+        if turn := self._turn(config):
             await turn.greet(config)
             turn.write(config)
         return super()._write(input, config)
+
+    def _turn(self, config: RunnableConfig) -> Turn | None:
+        if runtime_in(config).execution_info:
+            return begin(self.host, config)
+        # It is `update_state`, which writes as the input also to edit a turn that has only begun.
+        first_steps = [one.channel for one in self.writes if isinstance(one, ChannelWriteEntry)]
+        if not read(config, first_steps):
+            end(config)
+        return None

@@ -28,6 +28,7 @@ from pipeline.values.usage import NO_USAGE
 
 CHANNEL = "hookstack"
 NOTE = "temp:hookstack:"  # What is known of the turn is in the channel too, out of layers' sight.
+_ENDED = NOTE + "ended"
 _USAGE = list(fields_dict(Usage))
 _NOTHING = packed(())
 _MAX_DROPPED = 10_000
@@ -239,16 +240,21 @@ class Turn:
 
 
 def begin(host: Host, config: RunnableConfig) -> Turn | None:
-    """The turn of a new input, in which only the session's keys are left."""
-    is_run = runtime_in(config).execution_info is not None
-    if is_run and not can_resume(config):
+    """The turn of a new input."""
+    if not can_resume(config):  # The channel is new.
         return turn_in_channel(config)
-    before = _state(config["configurable"][_READ](CHANNEL))
-    has_no_user = not (before.get(NOTE + "user") or (before and _user_id(config)))
+    return _following(host, config, _state(read(config, CHANNEL)))
+
+
+def end(config: RunnableConfig) -> None:
+    """Have whoever runs the graph next begin a turn of their own."""
+    config["configurable"][_WRITE]([(CHANNEL, packed([Set(_ENDED, True)]))])
+
+
+def _following(host: Host, config: RunnableConfig, before: Mapping[str, Any]) -> Turn:
+    """A turn in which only the session's keys are left of those `before`."""
+    has_no_user = not (_user_id(config) or before.get(NOTE + "user"))
     over = [key for key in before if not _outlasts_turn(key, has_no_user)]
-    if not is_run:  # `update_state` does not say who will run it.
-        config["configurable"][_WRITE]([(CHANNEL, packed(map(Delete, over)))])
-        return None
     turn = Turn(host, config, {key: before[key] for key in before.keys() - over})
     turn.unsent += map(Delete, over)
     return turn
@@ -262,12 +268,13 @@ def _outlasts_turn(key: str, has_no_user: bool) -> bool:
 def turn_in_channel(config: RunnableConfig) -> Turn | None:
     """The turn of the agent that is running, if that has our middleware."""
     try:
-        held = config["configurable"][_READ](CHANNEL)
+        held = read(config, CHANNEL)
     except KeyError:
         return None
     live = _live(held)
     if live.host and live.turn is None:  # It has come from a checkpoint.
-        live.turn = Turn(live.host, config, _state(held))
+        kept = _state(held)
+        live.turn = (_following if _ENDED in kept else Turn)(live.host, config, kept)
     return live.turn
 
 
@@ -300,10 +307,15 @@ def _keeps_its_state(config: RunnableConfig) -> bool:
     return can_resume(config) and not (info and ":" in info.checkpoint_ns.rpartition("|")[0])
 
 
+def read(config: RunnableConfig, channels: str | list[str]) -> Any:
+    """A channel's value or, by name, those of the channels that have one."""
+    return config["configurable"][_READ](channels)
+
+
 def messages_in(config: RunnableConfig) -> Sequence[Any]:
     """The conversation in the state of the graph that is running."""
     try:
-        messages = config["configurable"][_READ]("messages")
+        messages = read(config, "messages")
         return [message for message in messages if isinstance(message, BaseMessage)]
     except (KeyError, TypeError):
         return ()

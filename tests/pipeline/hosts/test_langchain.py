@@ -11,6 +11,8 @@ import pytest
 pytest.importorskip("langchain")
 
 from attrs import evolve
+from langchain.agents import create_agent
+from langchain.agents.middleware import before_agent
 from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
 from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
@@ -180,7 +182,7 @@ def test_the_graph_has_no_more_steps_or_checkpoints_than_without_hooks():
         script = Script(ToolCall("look_up"), "ok")
         agent = agent_for(script, hooks, [look_up], checkpointer=strict_saver())
         agent.invoke(saying("hi"), THREAD)
-        return list(agent.nodes), [state.next for state in agent.get_state_history(THREAD)]
+        return list(agent.get_graph().nodes), [it.next for it in agent.get_state_history(THREAD)]
 
     assert shape(PASSING) == shape(None)
 
@@ -189,10 +191,13 @@ def noting_who(seen):
     return Hooks(model=[observe(lambda ctx, *_: seen.append((ctx.user_id, dict(ctx.state))))])
 
 
-def test_a_turn_that_stops_before_its_first_call_keeps_its_user_and_state():
+@pytest.mark.parametrize("edits", [0, 1, 2])
+def test_a_turn_that_stops_before_its_first_call_keeps_its_user_and_state(edits):
     hooks, thread = noting_who(seen := []), {"configurable": {"thread_id": "t"}}
     agent = agent_for(Script("ok"), hooks, checkpointer=strict_saver(), interrupt_before=["model"])
     agent.invoke(saying("hi"), thread, context={"user_id": "ann", "hook_state": {"role": "guest"}})
+    for _ in range(edits):
+        agent.update_state(thread, saying("And this."))
     agent.invoke(None, thread, context={"user_id": "reviewer"})
     assert seen == [("ann", {"role": "guest"})]
 
@@ -205,6 +210,25 @@ def test_an_input_from_update_state_is_a_new_turn_of_whoever_runs_it():
     agent.update_state(thread, saying("again"), as_node="__start__")
     agent.invoke(None, thread, context={"user_id": "bob"})
     assert seen[1] == ("bob", {"kept": 1})
+
+
+def test_an_input_from_update_state_gives_a_user_none_of_a_nameless_ones_keys():
+    hooks, thread = noting_who(seen := []), {"configurable": {"thread_id": "t"}}
+    agent = agent_for(Script("ok", "ok"), hooks, checkpointer=strict_saver())
+    agent.invoke(saying("hi"), thread, context={"hook_state": {"user:role": "admin"}})
+    agent.update_state(thread, saying("again"), as_node="__start__")
+    agent.invoke(None, thread, context={"user_id": "bob"})
+    assert seen[1] == ("bob", {})
+
+
+def test_a_thread_of_format_1_that_has_yet_to_begin_its_turn_goes_on():
+    stepping, saver = before_agent(name="hookstack")(lambda *_: None), strict_saver()
+    old = create_agent(ScriptedChat(script=Script()), middleware=[stepping], checkpointer=saver)
+    old.update_state(THREAD, saying("hi"))
+    assert old.get_state(THREAD).next == ("hookstack.before_agent",)
+    agent = agent_for(Script("ok"), noting_who(seen := []), checkpointer=saver)
+    assert [message.text for message in agent.invoke(None, THREAD)["messages"]] == ["hi", "ok"]
+    assert seen == [("ann", {})]
 
 
 def test_a_tools_own_writes_go_out_if_its_result_is_unchanged():
