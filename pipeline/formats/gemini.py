@@ -9,11 +9,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
-from threading import Lock
 from typing import Any, TypeVar
 
 from attrs import evolve
-from cachetools import LRUCache, cached
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 from pydantic.alias_generators import to_camel
@@ -355,6 +353,8 @@ def _text_of(part: Any) -> str | None:
 
 
 def _text(instruction: Any) -> str:
+    if isinstance(instruction, str):
+        return instruction
     return "\n\n".join(filter(None, map(_text_of, _instruction_parts(instruction))))
 
 
@@ -364,10 +364,10 @@ def instruction_media(instruction: Any) -> list[Any]:
 
 
 def _schema(schema: Any) -> Mapping[str, Any] | None:
+    if schema is None or isinstance(schema, dict | Mapping):
+        return schema
     if isinstance(schema, types.Schema):
         return dump(schema.json_schema, by_alias=True)
-    if schema is None or isinstance(schema, Mapping):
-        return schema
     return TypeAdapter(schema).json_schema()
 
 
@@ -396,14 +396,17 @@ def _function(fn: Callable[..., Any]) -> Tool:
 
 
 def _tool(declared: types.FunctionDeclaration) -> Tool:
+    name, description = declared.name or "", declared.description or ""
     schema = _schema(declared.parameters_json_schema or declared.parameters) or EMPTY
-    return _frozen_tool(declared.name or "", declared.description or "", schema)
+    if not (kept := _kept_for(name, description, repr(schema))):
+        kept.append(Tool(name, description, schema, _declared_only))
+    return kept[0]
 
 
-# Each request has its declarations anew, and they seldom change.
-@cached(LRUCache(1024), key=lambda *fields: repr(fields), lock=Lock())
-def _frozen_tool(name: str, description: str, schema: Mapping[str, Any]) -> Tool:
-    return Tool(name, description, schema, _declared_only)
+@lru_cache(1024)
+def _kept_for(*declared: str) -> list[Tool]:
+    """Each request has its declarations anew, and they seldom change."""
+    return []
 
 
 def _write_tools(request: ModelRequest, sources: Mapping[Tool, Any]) -> list[Any]:
