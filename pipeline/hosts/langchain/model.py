@@ -15,6 +15,7 @@ from typing import Any
 from attrs import evolve
 from langchain.agents import middleware as lc
 from langchain.agents.structured_output import OutputToolBinding, ProviderStrategy, ToolStrategy
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.runnables import RunnableBinding, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
@@ -299,8 +300,19 @@ def _tapped(ctx: Context, told: Telling) -> Iterator[Tap]:
 
 def _name_of(model: Any) -> str:
     """The model's name at its provider, or else that of its class."""
-    names = (getattr(model, name, None) for name in ("model_name", "model", "model_id"))
-    return next((name for name in names if name and isinstance(name, str)), type(model).__name__)
+    for field in _name_fields(model.__class__):
+        if (name := getattr(model, field, None)) and isinstance(name, str):
+            return name
+    return type(model).__name__
+
+
+@lru_cache(256)
+def _name_fields(kind: Any) -> list[str]:
+    """Those that such a model may have, as pydantic is slow to find that it has not."""
+    names = ["model_name", "model", "model_id"]
+    if not issubclass(kind, BaseChatModel) or kind.model_config.get("extra") == "allow":
+        return names
+    return [name for name in names if name in kind.model_fields or hasattr(kind, name)]
 
 
 def _about(model: Any, unshown: list[Any]) -> ModelInfo:
