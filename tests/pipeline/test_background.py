@@ -1,8 +1,11 @@
 """The loop behind blocking calls, with sockets to watch and without."""
 
 import asyncio
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from pipeline.runtime import run_blocking
 
@@ -52,3 +55,17 @@ def test_a_child_process_runs_on_it():
         return (await child.communicate())[0].strip(), child.returncode
 
     assert run_blocking(printed()) == (b"7", 0)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Loop policies are deprecated.")
+def test_an_application_that_chose_uvloop_gets_it():
+    pytest.importorskip("uvloop")
+    program = """
+import asyncio, uvloop
+from pipeline.runtime import run_blocking
+asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+async def is_chosen():
+    return isinstance(asyncio.get_running_loop(), uvloop.Loop)
+print(run_blocking(is_chosen()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
