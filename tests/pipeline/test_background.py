@@ -58,14 +58,17 @@ def test_a_child_process_runs_on_it():
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="Loop policies are deprecated.")
-def test_an_application_that_chose_uvloop_gets_it():
-    pytest.importorskip("uvloop")
+def test_an_application_that_chose_a_loop_gets_it():
+    """As with uvloop, under whose policy asyncio's own loop can start no child process."""
     program = """
-import asyncio, uvloop
+import asyncio
 from pipeline.runtime import run_blocking
-asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
-async def is_chosen():
-    return isinstance(asyncio.get_running_loop(), uvloop.Loop)
-print(run_blocking(is_chosen()))
+class Chosen(asyncio.SelectorEventLoop): ...
+class Policy(asyncio.DefaultEventLoopPolicy):
+    new_event_loop = Chosen
+asyncio.set_event_loop_policy(Policy())
+async def name():
+    return type(asyncio.get_running_loop()).__name__
+print(run_blocking(name()))
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "Chosen\n"
