@@ -296,7 +296,7 @@ def from_request(
     config = config or Config()
     declared, provider_tools = _read_tools(config)
     request = ModelRequest(
-        from_contents(contents, like.messages) if like else tuple(map(from_content, contents)),
+        tuple(from_contents(contents, like.messages if like else ())),
         _text(config.system_instruction),
         [tool for tool, _ in declared],
         _schema(config.response_json_schema or config.response_schema),

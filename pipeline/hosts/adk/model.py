@@ -109,7 +109,7 @@ class _AdkRequest(GeminiRequest):
 
     @property
     def ours(self) -> ModelRequest:
-        return self.with_tools(self._tools)
+        return evolve(self.rest, messages=tuple(self.originals.messages), tools=self._tools)
 
     def theirs(self, edited: ModelRequest) -> dict[str, Any]:
         declared = dict(zip(map(id, self._tools), self.rest.tools, strict=True))

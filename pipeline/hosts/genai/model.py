@@ -24,7 +24,6 @@ from pipeline import (
     ModelResponse,
     Outcome,
     TextChunk,
-    Tool,
     ToolResult,
     thaw,
 )
@@ -68,13 +67,7 @@ class GeminiRequest:
     @property
     def ours(self) -> ModelRequest:
         """The request, for the layers."""
-        return self.with_tools(self.rest.tools)
-
-    def with_tools(self, tools: Iterable[Tool]) -> ModelRequest:
-        """That request, with these in place of its own."""
-        rest = self.rest
-        others = rest.output_schema, rest.model, rest.settings, rest.provider_tools
-        return ModelRequest(tuple(self.originals.messages), rest.instructions, tools, *others)
+        return evolve(self.rest, messages=self.originals.messages)
 
     def theirs(self, edited: ModelRequest) -> dict[str, Any]:
         """The `model`, `contents` and `config` of the request that the layers have made."""

@@ -15,7 +15,15 @@ from langgraph.graph import StateGraph
 from langgraph.pregel._write import ChannelWrite, ChannelWriteEntry
 
 from pipeline.hosts.langchain.host import Host
-from pipeline.hosts.langchain.turn import CHANNEL, Channel, Turn, begin, end, read, runtime_in
+from pipeline.hosts.langchain.turn import (
+    CHANNEL,
+    StateChannel,
+    Turn,
+    begin_turn,
+    end_turn,
+    read_channels,
+    runtime_in,
+)
 from pipeline.runtime import run_blocking
 
 # A checkpoint of format 1 has this if its input is written, and its turn has yet to begin.
@@ -23,7 +31,7 @@ _UNBEGUN = "branch:to:hookstack.before_agent"
 
 
 def create_agent_frame() -> FrameType | None:
-    """That of the call that is under way."""
+    """The frame of the `create_agent` call that is under way, if there is one."""
     frame, code = inspect.currentframe(), inspect.unwrap(create_agent).__code__
     while frame and frame.f_code is not code:
         frame = frame.f_back
@@ -31,7 +39,7 @@ def create_agent_frame() -> FrameType | None:
 
 
 def set_local(frame: FrameType, name: str, value: object) -> None:
-    """Give it another list, as the caller's is not ours to change, and may be a tuple."""
+    """Rebind a local, as the caller's own list is not ours to change, and may be a tuple."""
     frame.f_locals[name] = value
     if sys.version_info < (3, 13):  # Before then, `f_locals` was a copy.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
@@ -39,7 +47,7 @@ def set_local(frame: FrameType, name: str, value: object) -> None:
 
 def add_turns(graph: StateGraph[Any], host: Host) -> None:
     """Give the graph our channel, and have each new input begin a turn."""
-    graph.channels[CHANNEL], graph.__class__ = Channel(host), _WithTurns
+    graph.channels[CHANNEL], graph.__class__ = StateChannel(host), _WithTurns
 
 
 class _WithTurns(StateGraph[Any]):
@@ -47,7 +55,7 @@ class _WithTurns(StateGraph[Any]):
         compiled = super().compile(*args, **options)
         start, channel = compiled.nodes[START], self.channels[CHANNEL]
         own, *others = start.flat_writers
-        assert isinstance(own, ChannelWrite) and isinstance(channel, Channel)
+        assert isinstance(own, ChannelWrite) and isinstance(channel, StateChannel)
         compiled.channels[_UNBEGUN] = EphemeralValue(Any)
         reading = {"triggers": [START, _UNBEGUN], "channels": [START, _UNBEGUN]}
         writers = [_Beginning(own, channel.host), *others]
@@ -79,9 +87,9 @@ class _Beginning(ChannelWrite):
 
     def _turn(self, config: RunnableConfig) -> Turn | None:
         if runtime_in(config).execution_info:
-            return begin(self.host, config)
+            return begin_turn(self.host, config)
         # It is `update_state`, which writes as the input also to edit a turn that has only begun.
         first_steps = [one.channel for one in self.writes if isinstance(one, ChannelWriteEntry)]
-        if not read(config, first_steps):
-            end(config)
+        if not read_channels(config, first_steps):
+            end_turn(config)
         return None

@@ -234,8 +234,10 @@ def usage_of(message: AIMessage) -> Usage:
 
 def redacted(ctx: Context, message: Any) -> Any:
     """A message as the layers round this call would leave it, had it been a result."""
+    if not ctx.redactions:
+        return message
     changes = {}
-    for name in ("content", "artifact", "tool_calls") if ctx.redactions else ():
+    for name in "content", "artifact", "tool_calls":
         if value := getattr(message, name, None):
             result = ToolResult(as_json(value))
             if (kept := ctx.redacted(result)).value != result.value:

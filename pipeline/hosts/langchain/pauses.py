@@ -22,11 +22,10 @@ from langgraph.types import interrupt
 from pydantic import BeforeValidator, ConfigDict, Discriminator, with_config
 from typing_extensions import TypedDict
 
-from pipeline import Add, Approve, Edit, HookError, Paused, Reject, ToolCall, thaw
+from pipeline import Add, Approve, Edit, Paused, Reject, ToolCall, thaw
 from pipeline.hosts.langchain.turn import Call, can_resume, messages_in, runtime_in
 from pipeline.hosts.storage import effects_in, packed
 from pipeline.hosts.translation import cannot_wait
-from pipeline.runtime import Run
 from pipeline.runtime.pauses import digest
 from pipeline.values.ids import new_id
 from pipeline.values.pauses import Decision, Path, Pending
@@ -143,13 +142,12 @@ async def resumable(
     call: Call, asked: ToolCall, config: RunnableConfig, attempt: Callable[[Path], Awaitable[Any]]
 ) -> Any:
     """What `attempt` gives for the call's place, once every pause on its way has been decided."""
-    turn, run = call.turn, call.turn.run
-    if not can_resume(config):
-        try:
-            return await attempt(alone := (new_id(),))
-        except Paused as pause:
-            raise _given_up(pause, run, alone, config) or pause from None
-    node, info = _node_of(config), runtime_in(config).execution_info
+    node, info, turn, run = (
+        _node_of(config),
+        runtime_in(config).execution_info,
+        call.turn,
+        call.turn.run,
+    )
     name = f"{asked.id}.{digest(asked)[:16]}"
     node.seen[name] += 1
     node.ids.add(asked.id)
@@ -184,13 +182,17 @@ async def resumable(
                     await run.apply(*[Add(one.key, -one.amount) for one in call.counts])
                 raise
             except Paused as pause:
-                if failure := _given_up(pause, run, at, config):
-                    raise failure from None
+                if at not in run.waiting:
+                    raise
+                if why := _why_not(run.waiting[at], config):
+                    run.withdraw(at)
+                    raise cannot_wait(pause, why) from None
                 beside = [] if turn.has_channel else _asked_with(asked, config)
                 place = beside.index(asked.id) if beside else 0
                 node.calls[key] = so_far() | {"action": _action(run.waiting[at]), "place": place}
                 await node.wait(key, beside)
-    node.end(key, **so_far(), output=output)
+    if can_resume(config):
+        node.end(key, **so_far(), output=output)
     return output
 
 
@@ -211,18 +213,12 @@ def _node_of(config: RunnableConfig) -> _Node:
     return own["hookstack_node"]  # type: ignore[no-any-return]
 
 
-def _given_up(pause: Paused, run: Run, at: Path, config: RunnableConfig) -> HookError | None:
-    """What to raise for a pause that cannot wait here."""
-    if at not in run.waiting:
-        return pause
+def _why_not(pending: Pending, config: RunnableConfig) -> str:
     if not can_resume(config):
-        why = "To wait for a decision, run it in a graph with a `checkpointer` and a `thread_id`."
-    elif run.waiting[at].kind == "credential":
-        why = "LangGraph would store the secret in a checkpoint. Pass it in the run's `context`."
-    else:
-        return None
-    run.withdraw(at)
-    return cannot_wait(pause, why)
+        return "To wait for a decision, run it in a graph with a `checkpointer` and a `thread_id`."
+    if pending.kind == "credential":
+        return "LangGraph would store the secret in a checkpoint. Pass it in the run's `context`."
+    return ""
 
 
 def _action(pending: Pending) -> dict[str, Any]:

@@ -232,21 +232,21 @@ class Turn:
                 notes |= {name: count for name in _USAGE if (count := getattr(run.usage, name))}
         effects = self.unsent.copy()
         self.unsent.clear()
-        if effects or notes | {unless_only: True} != self._noted | {unless_only: True}:
-            effects += [Delete(NOTE + key) for key in self._noted if key not in notes]
-            effects += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
+        effects += [Delete(NOTE + key) for key in self._noted if key not in notes]
+        effects += [Set(NOTE + k, v) for k, v in notes.items() if self._noted.get(k, ...) != v]
+        if any(one.key != NOTE + unless_only for one in effects):
             self._noted = notes
             config["configurable"][_WRITE]([(CHANNEL, _sealed(_Live(self.host, self, effects)))])
 
 
-def begin(host: Host, config: RunnableConfig) -> Turn | None:
+def begin_turn(host: Host, config: RunnableConfig) -> Turn | None:
     """The turn of a new input."""
     if not can_resume(config):  # The channel is new.
         return turn_in_channel(config)
-    return _following(host, config, _state(read(config, CHANNEL)))
+    return _following(host, config, _state(read_channels(config, CHANNEL)))
 
 
-def end(config: RunnableConfig) -> None:
+def end_turn(config: RunnableConfig) -> None:
     """Have whoever runs the graph next begin a turn of their own."""
     config["configurable"][_WRITE]([(CHANNEL, packed([Set(_ENDED, True)]))])
 
@@ -268,7 +268,7 @@ def _outlasts_turn(key: str, has_no_user: bool) -> bool:
 def turn_in_channel(config: RunnableConfig) -> Turn | None:
     """The turn of the agent that is running, if that has our middleware."""
     try:
-        held = read(config, CHANNEL)
+        held = read_channels(config, CHANNEL)
     except KeyError:
         return None
     live = _live(held)
@@ -307,15 +307,15 @@ def _keeps_its_state(config: RunnableConfig) -> bool:
     return can_resume(config) and not (info and ":" in info.checkpoint_ns.rpartition("|")[0])
 
 
-def read(config: RunnableConfig, channels: str | list[str]) -> Any:
-    """A channel's value or, by name, those of the channels that have one."""
+def read_channels(config: RunnableConfig, channels: str | list[str]) -> Any:
+    """The value of one of the graph's channels or, for a list, a dict of those that have one."""
     return config["configurable"][_READ](channels)
 
 
 def messages_in(config: RunnableConfig) -> Sequence[Any]:
     """The conversation in the state of the graph that is running."""
     try:
-        messages = read(config, "messages")
+        messages = read_channels(config, "messages")
         return [message for message in messages if isinstance(message, BaseMessage)]
     except (KeyError, TypeError):
         return ()
@@ -381,7 +381,7 @@ def _state(value: SecretStr | str) -> Mapping[str, Any]:
     return updated(EMPTY, _effects(value))
 
 
-class Channel(LastValue[Any]):
+class StateChannel(LastValue[Any]):
     """Takes lists of effects, so those of parallel calls add up.
 
     Streams show every channel, but not the inside of a `SecretStr`. A checkpoint gets the plain

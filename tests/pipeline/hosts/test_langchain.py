@@ -19,12 +19,27 @@ from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, System
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_stream_writer
+from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, BaseModel
 from returns.result import Success
 
-from middlewares import cache, instruct, mask, redact, retry
-from pipeline import Add, Crashed, Hooks, ToolCall, ToolResult, after, before, guard, observe
+from middlewares import budget, cache, instruct, mask, redact, retry
+from pipeline import (
+    Add,
+    Crashed,
+    Hooks,
+    Message,
+    ModelResponse,
+    ToolCall,
+    ToolResult,
+    after,
+    before,
+    guard,
+    observe,
+)
+from pipeline.hosts.langchain import middleware
+from pipeline.stores import MemoryStore
 from tests.helpers import ADDRESS, passing
 from tests.pipeline.hosts.on_langchain import MODES, ScriptedChat, agent_for, saying
 from tests.pipeline.hosts.script import Script
@@ -483,3 +498,24 @@ def test_layers_see_a_message_that_was_edited_in_place_since_the_last_call():
     agent = agent_for(Script(ToolCall("edit"), "Done."), Hooks(model=[watch]), [edit])
     agent.invoke({"messages": [question]})
     assert seen == ["first", "second"]
+
+
+@pytest.mark.parametrize("checkpointer", [None, False])
+def test_a_call_that_interrupts_a_subgraph_is_counted_once(checkpointer):
+    @tool
+    def confirm() -> str:
+        """Ask."""
+        return interrupt("Sure?")
+
+    def answer(ctx, request, next):
+        last = request.messages[-1]
+        said = last.tool_results[0].text if last.tool_results else ToolCall("confirm", id="c")
+        return Success(ModelResponse(Message.model(said)))
+
+    hooks = Hooks(model=[answer], tool=[budget(calls=1, per="user")])
+    layers, model = [middleware(hooks, store=MemoryStore())], ScriptedChat(script=Script())
+    inner = create_agent(model, [confirm], middleware=layers, checkpointer=checkpointer)
+    graph = StateGraph(MessagesState).add_node("inner", inner).set_entry_point("inner")
+    outer = graph.compile(strict_saver())
+    assert outer.invoke(saying("hi"), THREAD)["__interrupt__"]
+    assert outer.invoke(Command(resume="Yes."), THREAD)["messages"][-1].text == "Yes."
